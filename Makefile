@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+# torchvision needs its own release of PyTorch, so it gets an environment of its own.
+MODELS ?= build/models-venv
 CUDNN := nvidia-cudnn-cu13==9.29.0.40
 
-.PHONY: demo test test-wheel test-cudnn test-huge test-gpu bench
+.PHONY: demo test demo-torch test-sweep test-models test-wheel test-cudnn test-huge test-gpu bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 	$(BIN)/bnorm compare 32x64x56x56
+
+demo-torch: $(VENV)/.dev
+	$(BIN)/python examples/fine_tune.py
 
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -16,6 +21,12 @@ test: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -n auto --maxprocesses 4
+
+test-sweep: $(VENV)/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4 -m sweep
+
+test-models: $(MODELS)/.ready
+	$(MODELS)/bin/python tests/torch/architectures.py
 
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel
@@ -31,11 +42,12 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/gpu.py
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/operator_speed.py
 	$(BIN)/python benchmarks/chart.py
 	$(BIN)/python benchmarks/overheads.py
-	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/activations.py
+	$(MODELS)/bin/python benchmarks/models.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -46,6 +58,12 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+$(MODELS)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(MODELS)
+	$(MODELS)/bin/python -m pip install --quiet --editable . \
+		torch==2.14.1 torchvision==0.29.1 timm transformers
 	touch $@
 
 # 500 MB, kept apart so that the other tests run without it.

@@ -9,7 +9,7 @@ import torch
 from cases import STANDARD, Case
 
 import bnorm
-from bnorm.timing import interleaved_medians
+from bnorm.host.timing import interleaved_medians
 
 
 def _pytorch(d: sides.Data) -> sides.Side:

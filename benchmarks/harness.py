@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Mapping
 from importlib import metadata
 
-from bnorm import process
-from bnorm.backend.native import host
+from bnorm.backend.native import processor
+from bnorm.host import process
 
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 # OpenMP's idle threads spin for a few milliseconds after a parallel region.
@@ -53,8 +53,8 @@ def medians(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str,
 def machine(*packages: str) -> dict[str, object]:
     return {
         "cpu": process.processor(),
-        "features": host.target().notable_features,
-        "caches": host.cache_sizes(),
+        "features": processor.target().notable_features,
+        "caches": processor.cache_sizes(),
         "threads": process.default_threads(),
         "versions": {name: metadata.version(name) for name in ("bnorm", "numba", *packages)},
     }

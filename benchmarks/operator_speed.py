@@ -13,7 +13,7 @@ from cases import GROUPS, Case
 from rich.console import Console
 from rich.progress import track
 
-from bnorm.backend.native import host
+from bnorm.backend.native import processor
 from bnorm.backend.native.copying import copiers
 
 # Relative L2. This catches a side that computes something else; accuracy is the tests' business.
@@ -24,7 +24,7 @@ def passes(case: Case, nbytes: int) -> int:
     """The fewest tensor-sized trips to memory. Channels-last needs a second look at its inputs."""
     if not case.training:
         return 2
-    looks_twice = (case.channels_last or len(case.shape) == 2) and nbytes > host.last_cache()
+    looks_twice = (case.channels_last or len(case.shape) == 2) and nbytes > processor.last_cache()
     # The fused form also reads the residual in each direction, and writes its gradient.
     return (8 if looks_twice else 5) + 3 * case.fused
 
@@ -57,7 +57,7 @@ def measure(case: Case, peers: list[str], rounds: int) -> dict[str, Any]:
         "fastest_peer": fastest,
         "speedup": seconds[fastest] / seconds["bnorm"],
         "of_floor": floor / seconds["bnorm"],
-        "beyond_cache": data.x.nbytes > host.last_cache(),
+        "beyond_cache": data.x.nbytes > processor.last_cache(),
     }
 
 

@@ -13,7 +13,7 @@ from cases import Case
 import bnorm
 from bnorm.backend import registry
 from bnorm.backend.onednn import api, primitive
-from bnorm.problem import Problem
+from bnorm.definition.problem import Problem
 
 EPS = 1e-5
 Side = Callable[[], tuple[torch.Tensor, ...]]

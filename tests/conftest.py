@@ -19,10 +19,8 @@ import hypothesis
 import numpy as np
 import pytest
 
-from bnorm import plans
-from bnorm.backend import health
 from bnorm.backend.cudnn import api as cudnn_api
-from bnorm.tuning import store
+from bnorm.dispatch import cache, health, store
 
 hypothesis.settings.register_profile("bnorm", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("bnorm")
@@ -41,9 +39,9 @@ def fresh(monkeypatch, tmp_path):
     monkeypatch.setattr(store, "_known", None)
     monkeypatch.setattr(store, "_warned", False)
     monkeypatch.setattr(store, "path", lambda: tmp_path / "tunings-v1.json")
-    plans.clear()
+    cache.clear()
     yield
-    plans.clear()
+    cache.clear()
 
 
 @pytest.fixture
@@ -67,7 +65,7 @@ def pytest_configure(config):
     if config.option.markexpr != "gpu":
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
-            importlib.import_module("bnorm.backend.triton.kernels")
+            importlib.import_module("bnorm.backend.triton.launch")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -86,9 +84,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    plans.clear()
+    cache.clear()
     yield
-    plans.clear()
+    cache.clear()
 
 
 @pytest.fixture
@@ -100,10 +98,10 @@ def cudnn(interpreter, monkeypatch):
 
     def install(version=92900):
         double = cudnn_double.Double(version)
-        monkeypatch.setattr(cudnn_api, "load", lambda: cudnn_api.Library(double))
+        monkeypatch.setattr(cudnn_api, "load", lambda: cudnn_api.Binding(double))
         monkeypatch.setattr(health, "_known", {})
         health._checked.discard("cudnn")
-        plans.clear()
+        cache.clear()
         return double
 
     install()

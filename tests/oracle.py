@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
+from scipy.special import ndtr
 
 BF16 = ml_dtypes.bfloat16
 DTYPES = [np.float32, np.float64, np.float16, BF16]
@@ -14,6 +15,13 @@ LIMITS = {
     "float16": (None, 1e-5, 1e-2),
     "bfloat16": (None, 1e-5, 1e-2),
 }
+
+
+KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hardswish": [-3, 3]}
+
+
+def name_of(activation):
+    return activation[0] if isinstance(activation, tuple) else activation
 
 
 def wide(array):
@@ -60,6 +68,13 @@ def oracle(
     if activation == "silu":
         s = 1 / (1 + np.exp(-z))
         y, slope = z * s, s + z * s * (1 - s)
+    elif activation == "gelu":
+        y, slope = z * ndtr(z), ndtr(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    elif activation == "hardswish":
+        y, slope = z * np.clip(z + 3, 0, 6) / 6, np.select([z <= -3, z >= 3], [0, 1], z / 3 + 0.5)
+    elif name_of(activation) == "leaky_relu":
+        slope = np.where(z > 0, 1, 0.01 if activation == "leaky_relu" else activation[1])
+        y = z * slope
     elif activation:
         top = 6 if activation == "relu6" else np.inf
         y, slope = np.clip(z, 0, top), ~((z <= 0) | (z >= top))
@@ -85,10 +100,11 @@ def oracle(
 
 def away_from_kinks(dy, x, *parameters, **options):
     """dy with zeros where rounding may put z on either side of a kink. No side is wrong there."""
-    if options.get("activation") in ("relu", "relu6"):
+    if kinks := KINKS.get(name_of(options.get("activation"))):
         z = oracle(x, *parameters, **options).z
         dy = dy.copy(order="K")
-        dy[(np.abs(z) < 1e-4) | (np.abs(z - 6) < 1e-4)] = 0
+        for kink in kinks:
+            dy[np.abs(z - kink) < 1e-4] = 0
     return dy
 
 

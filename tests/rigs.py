@@ -6,9 +6,11 @@ import fake_cupy
 import numpy as np
 import pytest
 import scipy.sparse
+from oracle import BF16, DTYPES, name_of
 
 import bnorm
 from bnorm.backend import registry
+from bnorm.definition.activations import TABLE
 
 
 class Rig:
@@ -34,7 +36,7 @@ class Rig:
             if reasons:
                 assert "on this CPU" in reasons[0]
                 return True
-        unfused = activation not in (None, *support.activations) or (
+        unfused = name_of(activation) not in (None, *support.activations) or (
             residual and not support.residual
         )
         return name not in support.dtypes or unfused
@@ -118,3 +120,16 @@ def over(rigs):
 
 every_rig = over(RIGS)
 exact_rigs = over([rig for rig in RIGS if rig.exact])
+
+# Each kernel takes seconds to compile, so the half types and float64 get a part of the fusions.
+# `make test-sweep` runs them all.
+FUSIONS = [
+    *((dtype, None, False) for dtype in DTYPES),
+    *((np.float32, activation, False) for activation in TABLE),
+    (np.float32, ("leaky_relu", -2.5), False),
+    (np.float32, None, True),
+    (np.float32, "relu", True),
+    (np.float64, "gelu", True),
+    (np.float16, "relu6", True),
+    (BF16, "silu", False),
+]

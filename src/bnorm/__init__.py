@@ -1,11 +1,11 @@
 """Batch normalization with one definition on every back end."""
 
-from bnorm.decision import Decision
+from bnorm.dispatch.cache import cache_info
+from bnorm.dispatch.decision import Decision
 from bnorm.errors import Error, UnsupportedError
 from bnorm.functional import Grads, Saved, backward, forward, infer
 from bnorm.inspection import backends, cudnn_min_epsilon, explain
 from bnorm.layer import BatchNorm
-from bnorm.plans import cache_info
 from bnorm.settings import config
 
 __version__ = "0.1.0"

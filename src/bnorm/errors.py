@@ -9,8 +9,16 @@ class BadValueError(Error, ValueError):
     """An argument has the right type and a value that cannot be used."""
 
 
+class BadShapeError(BadValueError, RuntimeError):
+    """Arrays do not fit together. Code that was written for PyTorch expects a `RuntimeError`."""
+
+
 class BadTypeError(Error, TypeError):
     """An argument, or the data in it, has the wrong type."""
+
+
+class InputChangedError(Error, RuntimeError):
+    """An input was changed in place while a result that depends on it was still to be made."""
 
 
 class UnsupportedError(Error):

@@ -1,23 +1,18 @@
 """The operator: `forward`, `backward` and `infer`."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from bnorm import execute
-from bnorm import stats as rows
 from bnorm.arrays.base import Array, Form
-from bnorm.calls import Call, gradient_names
+from bnorm.call import run
+from bnorm.call.check import gradient_names
+from bnorm.call.run import record
+from bnorm.definition import statistics
+from bnorm.definition.activations import Spelled
+from bnorm.definition.layout import Axis
+from bnorm.definition.operands import Grads, Inputs, Options, Wanted
 from bnorm.errors import BadTypeError, BadValueError
-from bnorm.layout import Axis
 
-
-class Grads(NamedTuple):
-    """Gradients, or the arrays that are to receive them."""
-
-    x: Array = None
-    weight: Array = None
-    bias: Array = None
-    residual: Array = None
+_EVERYTHING = Wanted()
 
 
 class Saved:
@@ -26,15 +21,11 @@ class Saved:
     It refers to x, and to the residual if there was an activation, so leave those unchanged.
     """
 
-    __slots__ = ("_backend", "_call", "_mask", "_residual", "_stats", "_versions", "_x")
+    __slots__ = ("_call", "_residual", "_tape", "_versions", "_x")
 
-    def __init__(
-        self, plan: execute.Plan, x: Array, residual: Array, stats: Array, mask: Array
-    ) -> None:
-        self._call: Call = plan.call
-        self._backend: str = plan.backend
-        self._x, self._stats, self._mask = x, stats, mask
-        self._residual = residual if plan.call.problem.activation else None
+    def __init__(self, tape: run.Tape, x: Array, residual: Array) -> None:
+        self._tape, self._call, self._x = tape, tape.call, x
+        self._residual = residual if tape.call.problem.activation else None
         self._versions = self._current_versions()
 
     def _current_versions(self) -> tuple[int | None, int | None]:
@@ -44,20 +35,20 @@ class Saved:
     def _row(self, row: int) -> Array:
         layout = self._call.layout
         form = Form(layout.channel_shape, layout.channel_strides, "float64")
-        return self._call.library.view(self._stats[row], form)
+        return self._call.library.view(self._tape.stats[row], form)
 
     @property
     def mean(self) -> Array:
-        return self._row(rows.MEAN)
+        return self._row(statistics.MEAN)
 
     @property
     def var(self) -> Array:
         """The biased variance."""
-        return self._row(rows.VAR)
+        return self._row(statistics.VAR)
 
     @property
     def invstd(self) -> Array:
-        return self._row(rows.INVSTD)
+        return self._row(statistics.INVSTD)
 
     @property
     def count(self) -> int:
@@ -66,10 +57,10 @@ class Saved:
 
     @property
     def backend(self) -> str:
-        return self._backend
+        return str(self._tape.backend)
 
     def __repr__(self) -> str:
-        return f"<bnorm.Saved: {self._call.problem}, on {self._backend}>"
+        return f"<bnorm.Saved: {self._call.problem}, on {self.backend}>"
 
 
 def forward(
@@ -81,7 +72,7 @@ def forward(
     var: Array = None,
     axis: Axis = 1,
     eps: float = 1e-5,
-    activation: str | None = None,
+    activation: Spelled = None,
     residual: Array = None,
     out: Array = None,
     backend: str | None = None,
@@ -90,15 +81,13 @@ def forward(
 
     Without `mean` and `var` it uses the batch's own; given them, `backward` treats them as
     constants. `axis` is the channel axis, or a tuple of adjacent axes. `activation` is None,
-    "relu", "relu6" or "silu". With `backend` the call runs there or raises.
+    a name such as "relu", or ("leaky_relu", slope). With `backend` the call runs there or raises.
 
     Returns y, with the kind, dtype and memory order of x, and what `backward` needs.
     """
-    plan = execute.forward_plan(
-        "forward", x, weight, bias, mean, var, residual, out, axis, eps, activation, backend
-    )
-    y, stats, mask = execute.run_forward(plan, x, weight, bias, mean, var, residual, out)
-    return y, Saved(plan, x, residual, stats, mask)
+    inputs = record(Inputs, (x, weight, bias, mean, var, residual))
+    y, tape = run.forward(inputs, record(Options, (axis, eps, activation, backend)), out)
+    return y, Saved(tape, x, residual)
 
 
 def infer(
@@ -110,16 +99,14 @@ def infer(
     var: Array,
     axis: Axis = 1,
     eps: float = 1e-5,
-    activation: str | None = None,
+    activation: Spelled = None,
     residual: Array = None,
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
     """As `forward` with stored statistics, saving nothing. `out` may be x or the residual."""
-    plan = execute.forward_plan(
-        "infer", x, weight, bias, mean, var, residual, out, axis, eps, activation, backend
-    )
-    return execute.run_forward(plan, x, weight, bias, mean, var, residual, out)[0]
+    inputs = record(Inputs, (x, weight, bias, mean, var, residual))
+    return run.infer(inputs, record(Options, (axis, eps, activation, backend)), out)
 
 
 def backward(
@@ -142,19 +129,11 @@ def backward(
         raise BadTypeError(f"out is of type {type(out).__name__}; pass bnorm.Grads(x=...)")
     if saved._versions != saved._current_versions():
         raise BadValueError("x or the residual was changed in place after forward; pass a copy")
-    return Grads._make(
-        execute.run_backward(
-            saved._call,
-            saved._backend,
-            saved._x,
-            dy,
-            saved._residual,
-            saved._stats,
-            saved._mask,
+    wanted = _EVERYTHING
+    if needs is not None or accumulate is not False:
+        wanted = Wanted(
             None if needs is None else gradient_names(needs, "needs"),
-            execute.NO_GRADIENTS if out is None else out,
-            accumulate
-            if isinstance(accumulate, bool)
-            else gradient_names(accumulate, "accumulate"),
+            accumulate if type(accumulate) is bool else gradient_names(accumulate, "accumulate"),
         )
-    )
+    targets = run.NO_GRADIENTS if out is None else out
+    return run.backward(saved._tape, saved._x, dy, saved._residual, wanted, targets)

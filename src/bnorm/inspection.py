@@ -6,13 +6,18 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from bnorm import arrays, calls, dispatch, eligibility, execute, settings
+from bnorm import arrays, settings
 from bnorm.arrays import NUMPY, Array, Info
 from bnorm.arrays.numpy_arrays import dtype_name
-from bnorm.backend import health, registry
-from bnorm.decision import Decision
+from bnorm.backend import registry
+from bnorm.call import check, run
+from bnorm.definition.activations import Spelled
+from bnorm.definition.description import Call
+from bnorm.definition.layout import Axis, dense_strides
+from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
+from bnorm.dispatch import choice, eligibility, health
+from bnorm.dispatch.decision import Decision
 from bnorm.errors import BadValueError
-from bnorm.layout import Axis, dense_strides
 
 _LAYOUTS = {"nchw": False, "channels_first": False, "nhwc": True, "channels_last": True}
 
@@ -37,7 +42,7 @@ def cudnn_min_epsilon() -> float | None:
     """The least eps that the installed cuDNN accepts, or None if there is no cuDNN."""
     from bnorm.backend.cudnn import BACKEND, rules
 
-    return rules.min_epsilon(BACKEND.library.version) if health.loaded("cudnn").version else None
+    return rules.min_epsilon(BACKEND.binding.version) if health.loaded("cudnn").version else None
 
 
 def backends() -> list[BackendInfo]:
@@ -83,28 +88,21 @@ def described(
 
 def _stand_in(x: Info, axis: Axis) -> Info:
     """A per-channel array for a call that is described without one."""
-    layout = calls.forward_call("forward", x, [None] * 4, None, None, axis, 1.0, None).layout
+    layout = check.forward_call("forward", Inputs(x), Options(axis)).layout
     dtype = "float64" if x.dtype == "float64" else "float32"
     return Info(layout.channel_shape, layout.channel_strides, dtype, x.device, x.library)
 
 
-def describe_call(
-    op: str,
-    x: Info,
-    per_channel: list[Array],
-    residual: Array,
-    out: Array,
-    axis: Axis,
-    eps: float,
-    activation: str | None,
-) -> calls.Call:
-    """The forward or infer call. True stands for an array of the usual kind."""
-    if op == "infer" and per_channel[2] is None and per_channel[3] is None:
-        per_channel = [*per_channel[:2], True, True]
-    per_channel = [_stand_in(x, axis) if array is True else array for array in per_channel]
-    if residual is True:
-        residual = x._replace(sparse=False)
-    return calls.forward_call(op, x, per_channel, residual, out, axis, eps, activation)
+def describe_call(op: str, inputs: Inputs, options: Options, out: Array = None) -> Call:
+    """The forward or infer call. x is an `Info`, and True stands for an array of the usual kind."""
+    if op == "infer" and inputs.mean is None and inputs.var is None:
+        inputs = inputs._replace(mean=True, var=True)
+    x, *per_channel, residual = inputs
+    per_channel = [_stand_in(x, options.axis) if array is True else array for array in per_channel]
+    inputs = Inputs._make(
+        [x, *per_channel, x._replace(sparse=False) if residual is True else residual]
+    )
+    return check.forward_call(op, inputs, options, out)
 
 
 def explain(
@@ -117,7 +115,7 @@ def explain(
     var: Array = None,
     axis: Axis = 1,
     eps: float = 1e-5,
-    activation: str | None = None,
+    activation: Spelled = None,
     residual: Array = None,
     out: Array = None,
     backend: str | None = None,
@@ -143,26 +141,24 @@ def explain(
         info = arrays.describe(x, "x")
 
     first = "infer" if op == "infer" else "forward"
-    call = describe_call(
-        first, info, [weight, bias, mean, var], residual, out, axis, eps, activation
-    )
-    strict = execute.strict_backend(backend)
+    inputs = Inputs(info, weight, bias, mean, var, residual)
+    call = describe_call(first, inputs, Options(axis, eps, activation), out)
+    strict = run.strict_backend(backend)
     is_imagined = info.library is NUMPY and call.problem.device_type == "cuda"
     if cudnn_version is not None and not is_imagined:
         raise BadValueError("cudnn_version is for a prediction; give a shape, and the device cuda")
 
-    def decide(call: calls.Call, strict: str | None) -> Decision:
+    def decide(call: Call, strict: str | None) -> Decision:
         if is_imagined:
-            from bnorm import prediction
+            from bnorm.dispatch import prediction
 
             return prediction.predict(call, strict, cudnn_version)
-        return dispatch.describe(call, strict, dispatch.choose(call, strict))
+        return choice.describe(call, strict, choice.choose(call, strict))
 
     decision = decide(call, strict)
     if op != "backward" or decision.backend is None:
         return decision
     added = call.inputs[-1].given if call.inputs[-1] and activation else None
     dy = Info(info.shape, call.layout.strides, info.dtype, info.device, info.library)
-    return decide(
-        calls.backward_call(call, decision.backend, info, dy, added, None, {}, False), None
-    )
+    given = Upstream(info, dy, added, None)
+    return decide(check.backward_call(call, decision.backend, given, Wanted(), Grads()), None)

@@ -3,13 +3,13 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnorm import process
 from bnorm.errors import BadValueError
+from bnorm.host import process
 
 Array = Any
 Allocator = Callable[[Array], Array]
@@ -75,6 +75,10 @@ class Library(ABC):
     @abstractmethod
     def block(self, rows: int, channels: int, device: str) -> Array:
         """Room for float64 per-channel values."""
+
+    def rows(self, block: Array) -> Sequence[Array]:
+        """The rows of a block, as views that are this library's arrays."""
+        return list(block)
 
     @abstractmethod
     def flat(self, array: Array) -> Array:

@@ -1,7 +1,7 @@
 """PyTorch tensors. This module is imported when the first tensor is seen."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,9 @@ class _Torch(Library):
         if device == "cpu":
             return np.empty((rows, channels))
         return torch.empty((rows, channels), dtype=torch.float64, device=device)
+
+    def rows(self, block: Array) -> Sequence[Array]:
+        return (torch.from_numpy(block) if type(block) is np.ndarray else block).unbind()
 
     def flat(self, array: Array) -> Array:
         if array.is_cpu:

@@ -1,11 +1,12 @@
 """What a back end is: it loads, lists its objections to a problem, and prepares a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-from bnorm.arrays.base import ITEMSIZES, Library
-from bnorm.problem import ACTIVATIONS, Problem
+from bnorm.arrays.base import ITEMSIZES, Array, Library
+from bnorm.definition.activations import TABLE
+from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.problem import Problem
 
 DEFAULT = "default"
 
@@ -14,22 +15,25 @@ class NotInstalledError(Exception):
     """A back end's library is absent, which is no fault and gets no warning."""
 
 
+class Forward(Protocol):
+    def __call__(self, inputs: Inputs, y: Array, z: Array, stats: Array, /) -> Array:
+        """Write those of y, z and the block `stats` that are given. Returns a workspace or None."""
+
+
+class Backward(Protocol):
+    def __call__(self, given: Upstream, out: Grads, /) -> None:
+        """Write, or add to, the gradients that are given."""
+
+
 class Kernel(NamedTuple):
     """A prepared computation: immutable, and safe to run from many threads at once.
 
-    Arrays are dense, in one order, and of the problem's types; those that the problem lacks are
-    None. Forward and infer are called as
-
-        run(x, weight, bias, mean, var, residual, y, stats) -> mask or None
-
-    and fill the block `stats` (see `bnorm.stats`) unless it is None. Backward is called as
-
-        run(x, dy, residual, stats, mask, means, dx, dweight, dbias, dresidual)
-
-    with a residual only if there is an activation, and `means` only for the stage "input".
+    Only the function that the problem's `op` names may be called; infer is a forward. Arrays are
+    dense, in one order, and of the problem's types. Those that the problem lacks are None.
     """
 
-    run: Callable[..., Any]
+    forward: Forward
+    backward: Backward
     description: str
     nbytes: int = 0
 
@@ -39,7 +43,7 @@ class Support(NamedTuple):
 
     devices: tuple[str, ...] = ("cpu",)
     dtypes: tuple[str, ...] = tuple(ITEMSIZES)
-    activations: tuple[str, ...] = ACTIVATIONS
+    activations: tuple[str, ...] = tuple(TABLE)
     residual: bool = True
     frozen_backward: bool = True
     stages: bool = True
@@ -54,9 +58,9 @@ class Support(NamedTuple):
             found.append(f"x is {has}; it takes {takes} input only")
         if problem.dtype not in self.dtypes:
             found.append(f"dtype is {problem.dtype}; it takes {', '.join(self.dtypes)}")
-        if problem.activation and problem.activation not in self.activations:
+        if problem.activation and problem.activation.name not in self.activations:
             fuses = ", ".join(self.activations) or "none"
-            found.append(f"activation is {problem.activation}; it fuses {fuses}")
+            found.append(f"activation is {problem.activation.name}; it fuses {fuses}")
         if problem.residual and not self.residual:
             found.append("a residual is given; it cannot fuse the add")
         if problem.op == "backward" and problem.frozen and not self.frozen_backward:

@@ -4,31 +4,15 @@ import functools
 
 import numpy as np
 
-from bnorm import stats as rows
 from bnorm.arrays import Array, Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
-from bnorm.problem import GRADIENTS, Problem
+from bnorm.definition import statistics
+from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.problem import GRADIENTS, Problem
 
 
-def activate(z: np.ndarray, activation: str | None) -> np.ndarray:
-    if activation == "relu":
-        return np.maximum(z, 0)
-    if activation == "relu6":
-        return np.clip(z, 0, 6)
-    if activation == "silu":
-        return np.asarray(z / (1 + np.exp(-z)))
-    return z
-
-
-def through_activation(dy: np.ndarray, z: np.ndarray, activation: str | None) -> np.ndarray:
-    if activation == "relu":
-        return np.where(z <= 0, 0, dy)
-    if activation == "relu6":
-        return np.where((z <= 0) | (z >= 6), 0, dy)
-    if activation == "silu":
-        sigmoid = 1 / (1 + np.exp(-z))
-        return np.asarray(dy * sigmoid * (1 + z * (1 - sigmoid)))
-    return dy
+def activate(problem: Problem, z: np.ndarray) -> np.ndarray:
+    return z if problem.activation is None else problem.activation.value(z)
 
 
 def normalize(
@@ -46,7 +30,9 @@ def upstream(
 ) -> tuple[np.ndarray, np.ndarray]:
     """xhat, and g: the gradient at the activation's input."""
     xhat, z = normalize(x, stats, residual)
-    return xhat, through_activation(dy, residual if problem.from_output else z, problem.activation)
+    if problem.activation is None:
+        return xhat, dy
+    return xhat, problem.activation.gradient(residual if problem.gated else z, dy)
 
 
 def input_gradient(
@@ -54,7 +40,7 @@ def input_gradient(
 ) -> np.ndarray:
     mean_g, mean_g_xhat = means[:, :, None]
     centred = g if problem.frozen else g - mean_g - xhat * mean_g_xhat
-    return np.asarray(centred * (stats[rows.WEIGHT] * stats[rows.INVSTD])[:, None])
+    return np.asarray(centred * (stats[statistics.WEIGHT] * stats[statistics.INVSTD])[:, None])
 
 
 def channel_sum(values: np.ndarray) -> np.ndarray:
@@ -82,28 +68,31 @@ def _read(library: Library, shape: tuple[int, ...], *given: Array) -> list[Array
 
 
 @np.errstate(all="ignore")
-def _forward(problem: Problem, library: Library, *arguments: Array) -> None:
-    x, weight, bias, mean, var, residual, y, stats = arguments
-    x, residual = _read(library, problem.shape, x, residual)
-    weight, bias, mean, var = _read(library, (-1,), weight, bias, mean, var)
+def _forward(
+    problem: Problem, library: Library, inputs: Inputs, y: Array, z: Array, stats: Array
+) -> None:
+    x, residual = _read(library, problem.shape, inputs.x, inputs.residual)
+    weight, bias, mean, var = _read(library, (-1,), *inputs[1:5])
     if not problem.frozen:
         mean, var = moments(x)
-    stats = np.empty((rows.ROWS, problem.channels)) if stats is None else stats
-    rows.fill(stats, mean, var, problem.eps, weight, bias)
+    stats = np.empty((statistics.ROWS, problem.channels)) if stats is None else stats
+    statistics.fill(stats, mean, var, problem.eps, weight, bias)
     if y is not None:
-        _, z = normalize(x, stats, residual)
-        store(library.flat(y), activate(z, problem.activation), add=False)
+        _, values = normalize(x, stats, residual)
+        store(library.flat(y), activate(problem, values), add=False)
+        if z is not None:
+            store(library.flat(z), values, add=False)
 
 
 @np.errstate(all="ignore")
-def _backward(problem: Problem, library: Library, *arguments: Array) -> None:
-    x, dy, residual, stats, _, means, *targets = arguments
-    x, dy, residual = _read(library, problem.shape, x, dy, residual)
+def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
+    x, dy, residual = _read(library, problem.shape, *given[:3])
+    stats, means = given.stats, given.means
     xhat, g = upstream(problem, x, dy, residual, stats)
     dbias, dweight = channel_sum(g), channel_sum(g * xhat)
     means = np.stack([dbias, dweight]) / problem.count if means is None else means
     dx = input_gradient(problem, xhat, g, stats, means) if "x" in problem.needs else g
-    for name, target, values in zip(GRADIENTS, targets, (dx, dweight, dbias, g), strict=True):
+    for name, target, values in zip(GRADIENTS, out, (dx, dweight, dbias, g), strict=True):
         if target is not None:
             store(library.flat(target), values, add=name in problem.accumulate)
 
@@ -116,8 +105,9 @@ class Reference(Backend):
         return f"NumPy {np.__version__}"
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        run = _backward if problem.op == "backward" else _forward
-        return Kernel(functools.partial(run, problem, library), "two passes in float64")
+        forward = functools.partial(_forward, problem, library)
+        backward = functools.partial(_backward, problem, library)
+        return Kernel(forward, backward, "two passes in float64")
 
 
 BACKEND = Reference()

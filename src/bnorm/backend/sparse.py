@@ -10,12 +10,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bnorm import stats as rows
 from bnorm.arrays import Array, Library
 from bnorm.arrays.sparse_arrays import Entries
 from bnorm.backend import reference
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
-from bnorm.problem import Problem
+from bnorm.definition import statistics
+from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.problem import Problem
 
 # Values in a block. Its half-dozen float64 temporaries then stay inside a 1 MB cache.
 _BLOCK = 1 << 14
@@ -63,36 +64,42 @@ def _flat(library: Library, *given: Array) -> list[Array]:
 
 
 @np.errstate(all="ignore")
-def _forward(problem: Problem, library: Library, *arguments: Array) -> None:
-    x, weight, bias, mean, var, residual, y = _flat(library, *arguments[:-1])
-    stats = np.empty((rows.ROWS, problem.channels)) if arguments[-1] is None else arguments[-1]
+def _forward(
+    problem: Problem, library: Library, inputs: Inputs, y: Array, z: Array, stats: Array
+) -> None:
+    x, weight, bias, mean, var, residual, y, z = _flat(library, *inputs, y, z)
+    stats = np.empty((statistics.ROWS, problem.channels)) if stats is None else stats
     channel, values = x.positions // problem.inner % problem.channels, x.values.astype(np.float64)
     if not problem.frozen:
         mean, var = _moments(problem, channel, values)
-    rows.fill(stats, mean, var, problem.eps, weight, bias)
+    statistics.fill(stats, mean, var, problem.eps, weight, bias)
     if y is None:
         return
 
-    def response(x: np.ndarray, stats: np.ndarray, residual: Array) -> np.ndarray:
-        return reference.activate(reference.normalize(x, stats, residual)[1], problem.activation)
+    def response(x: np.ndarray, stats: np.ndarray) -> np.ndarray:
+        return reference.activate(problem, reference.normalize(x, stats, None)[1])
 
-    if residual is not None:
+    if residual is not None or z is not None:
         for block in _blocks(problem):
-            result = response(block.read(x), stats[:, block.channels], block.read(residual))
-            reference.store(y[block.run], result, add=False)
+            _, sums = reference.normalize(
+                block.read(x), stats[:, block.channels], block.read(residual)
+            )
+            reference.store(y[block.run], reference.activate(problem, sums), add=False)
+            if z is not None:
+                reference.store(z[block.run], sums, add=False)
         return
     # All the zeros of a channel give one value. Fill with that, then put the others right.
-    y.reshape(problem.shape)[...] = response(np.zeros((1, 1, 1)), stats, None).astype(y.dtype)
+    y.reshape(problem.shape)[...] = response(np.zeros((1, 1, 1)), stats).astype(y.dtype)
     for start in range(0, len(values), _BLOCK):
         some = slice(start, start + _BLOCK)
-        y[x.positions[some]] = response(values[some, None], stats[:, channel[some]], None)[:, 0]
+        y[x.positions[some]] = response(values[some, None], stats[:, channel[some]])[:, 0]
 
 
 @np.errstate(all="ignore")
-def _backward(problem: Problem, library: Library, *arguments: Array) -> None:
-    x, dy, residual = _flat(library, *arguments[:3])
-    stats, _, means = arguments[3:6]
-    dx, dweight, dbias, dresidual = _flat(library, *arguments[6:])
+def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
+    x, dy, residual = _flat(library, *given[:3])
+    stats, means = given.stats, given.means
+    dx, dweight, dbias, dresidual = _flat(library, *out)
 
     def upstream() -> Iterator[tuple[_Block, np.ndarray, np.ndarray]]:
         for block in _blocks(problem):
@@ -126,8 +133,9 @@ class Sparse(Backend):
         return f"NumPy {np.__version__}"
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        run = _backward if problem.op == "backward" else _forward
-        return Kernel(functools.partial(run, problem, library), "stored values, in float64")
+        forward = functools.partial(_forward, problem, library)
+        backward = functools.partial(_backward, problem, library)
+        return Kernel(forward, backward, "stored values, in float64")
 
 
 BACKEND = Sparse()

@@ -11,9 +11,10 @@ from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.backend import registry
 from bnorm.backend.native.copying import copiers
 from bnorm.cli import output, problems
+from bnorm.definition.operands import Options
+from bnorm.definition.problem import Problem
 from bnorm.errors import BadValueError
-from bnorm.problem import Problem
-from bnorm.timing import interleaved_medians
+from bnorm.host.timing import interleaved_medians
 
 _ROUNDS = 7
 
@@ -68,10 +69,12 @@ def _errors(got: tuple[Any, Any], exact: tuple[Any, Any]) -> tuple[float, float 
 
 def _tensors_moved(op: str, problem: Problem) -> int:
     """Each input read once, and each result written once."""
-    forward = 2 + problem.residual
-    return forward + (3 + problem.residual + (problem.residual and bool(problem.activation))) * (
-        op == "train"
-    )
+    tensors = 2 + problem.residual
+    if op == "train":
+        tensors += 3 + problem.residual
+        if problem.residual and problem.activation:
+            tensors += 1
+    return tensors
 
 
 def _measure(given: problems.Input, op: str, problem: Problem) -> tuple[list[Row], float]:
@@ -129,7 +132,10 @@ def compare(
     given = problems.read(problem, dtype, layout, axis)
     with bnorm.config(threads=threads, autotune=False):
         described = given.call(
-            "infer" if op == "infer" else "forward", eps, activation, residual, False
+            "infer" if op == "infer" else "forward",
+            Options(eps=eps, activation=activation),
+            residual,
+            False,
         ).problem
         given.require_memory()
         rows, copy = _measure(given, op, described)

@@ -4,9 +4,10 @@ import platform
 from importlib import metadata
 
 import bnorm
-from bnorm import process, settings
-from bnorm.backend.native import host, team
+from bnorm import settings
+from bnorm.backend.native import processor, team
 from bnorm.cli import output
+from bnorm.host import process
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "ml_dtypes", "scipy", "torch", "triton", "onnx")
 
@@ -23,7 +24,11 @@ def _versions() -> dict[str, str]:
 
 def info(json: output.Json = False) -> None:
     """Show versions, CPU features, threads and back ends."""
-    versions, features, backends = _versions(), host.target().notable_features, bnorm.backends()
+    versions, features, backends = (
+        _versions(),
+        processor.target().notable_features,
+        bnorm.backends(),
+    )
     threads = settings.current().threads or process.default_threads()
     if json:
         facts = {"versions": versions, "cpu": process.processor(), "features": features}

@@ -7,13 +7,16 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
-from bnorm import inspection, process
+from bnorm import inspection
 from bnorm.arrays import NUMPY, Info
 from bnorm.arrays.base import ITEMSIZES, Form
 from bnorm.arrays.numpy_arrays import dtype_name, dtype_named
-from bnorm.calls import Call
+from bnorm.definition.activations import TABLE
+from bnorm.definition.description import Call
+from bnorm.definition.layout import dense_strides
+from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import BadTypeError, BadValueError
-from bnorm.layout import dense_strides
+from bnorm.host import process
 
 Source = Annotated[
     str,
@@ -34,7 +37,7 @@ AxisText = Annotated[
     str | None, typer.Option("--axis", help="The channel axis, or several as 1,2,3.")
 ]
 Eps = Annotated[float, typer.Option(help="Added to the variance.")]
-Activation = Annotated[str | None, typer.Option(help="relu, relu6 or silu.")]
+Activation = Annotated[str | None, typer.Option(help=f"One of {', '.join(TABLE)}.")]
 Residual = Annotated[bool, typer.Option("--residual", help="Add a residual before the activation.")]
 Frozen = Annotated[bool, typer.Option("--frozen", help="Train with stored statistics.")]
 Threads = Annotated[int | None, typer.Option(help="Default: all that may be used.")]
@@ -50,14 +53,10 @@ class Input(NamedTuple):
     axis: int | tuple[int, ...]
     file: np.ndarray | None
 
-    def call(
-        self, op: str, eps: float, activation: str | None, residual: bool, frozen: bool
-    ) -> Call:
-        stored = [True if frozen else None] * 2
-        per_channel, added = [True, True, *stored], residual or None
-        return inspection.describe_call(
-            op, self.info, per_channel, added, None, self.axis, eps, activation
-        )
+    def call(self, op: str, options: Options, residual: bool, frozen: bool) -> Call:
+        stored = True if frozen else None
+        inputs = Inputs(self.info, True, True, stored, stored, residual or None)
+        return inspection.describe_call(op, inputs, options._replace(axis=self.axis))
 
     def require_memory(self) -> None:
         size = math.prod(self.info.shape)

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 import bnorm
-from bnorm import dispatch, tuning
 from bnorm.cli import output, problems
+from bnorm.definition.operands import Options
+from bnorm.dispatch import choice, store, tuning
 from bnorm.errors import BadValueError, Error
-from bnorm.tuning import store
 
 _OPS = {"train": ["forward"], "forward": ["forward"], "backward": ["forward"], "infer": ["infer"]}
 _OPS["both"] = ["forward", "infer"]
@@ -35,25 +35,23 @@ def tune(
     if (ops := _OPS.get(op.strip().lower())) is None:
         raise BadValueError(f"--op is {op!r}; use train, infer or both")
     inputs = [problems.read(source, dtype, layout, axis) for source in sources]
-    decisions = []
+    options, decisions = Options(eps=eps, activation=activation), []
     with bnorm.config(threads=threads, autotune=False):
-        calls = [
-            given.call(each, eps, activation, residual, frozen) for given in inputs for each in ops
-        ]
+        calls = [given.call(each, options, residual, frozen) for given in inputs for each in ops]
         for given in inputs:
             given.require_memory()
         # No refreshing thread, which would take a processor from what is being timed.
         with Progress(console=Console(stderr=True), auto_refresh=False) as progress:
             task = progress.add_task("Tuning", total=len(calls) * tuning.ROUNDS)
             for call in calls:
-                dispatch.require(call, None)
+                choice.require(call, None)
                 if not tuning.measure(
                     call.problem,
                     call.library,
                     lambda: progress.update(task, advance=1, refresh=True),
                 ):
                     raise Error(f"could not write {store.path()}; set BNORM_CACHE_DIR elsewhere")
-                decisions.append(dispatch.describe(call, None, dispatch.choose(call, None)))
+                decisions.append(choice.describe(call, None, choice.choose(call, None)))
     if json:
         output.print_json(decisions)
     else:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from bnorm.errors import BadTypeError, BadValueError
 
@@ -44,28 +45,19 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _read_external(tensor: onnx.TensorProto, folder: Path | None) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    about = f"the data of {tensor.name!r} is in {location!r}"
-    if folder is None:
+    entry = next((entry for entry in tensor.external_data if entry.key == "location"), None)
+    about = f"the data of {tensor.name!r} is in {entry.value if entry else None!r}"
+    if folder is None or entry is None:
         raise BadValueError(f"{about} and was not loaded; pass the model's path instead")
     try:
-        path = (folder / location).resolve()
+        # onnx refuses every link. One that stays inside the folder is harmless.
+        path = (folder / entry.value).resolve()
         if not path.is_relative_to(folder):
             raise ValueError("that is outside the model's folder")
-        if not path.is_file():
-            raise ValueError(f"there is no such file in {folder}")
-        size, offset = path.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-        if not 0 <= offset <= offset + length <= size:
-            raise ValueError(f"it is truncated: {size} bytes, where {offset + length} are needed")
-        with path.open("rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-    except (OSError, ValueError) as error:
-        raise BadValueError(f"{about}, but {error}") from error
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+        entry.value = str(path.relative_to(folder))
+        load_external_data_for_tensor(tensor, str(folder))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise BadValueError(f"{about}, which is missing, truncated or refused: {error}") from error
 
 
 def load(source: Source) -> onnx.ModelProto:
@@ -76,7 +68,7 @@ def load(source: Source) -> onnx.ModelProto:
     elif isinstance(source, str | os.PathLike):
         name, folder = os.fspath(source), Path(source).parent.resolve()
         try:
-            model.ParseFromString(Path(source).read_bytes())
+            model = onnx.load(source, "protobuf", load_external_data=False)
         except OSError as error:
             raise BadValueError(f"cannot read {name}: {error.strerror}") from error
         except DecodeError as error:
@@ -91,6 +83,6 @@ def load(source: Source) -> onnx.ModelProto:
             f"{name} has no graph or no opset: it is truncated, or is not an ONNX model"
         )
     for tensor in _tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if uses_external_data(tensor):
             _read_external(tensor, folder)
     return model

@@ -7,6 +7,7 @@ except ModuleNotFoundError as error:
         "bnorm.torch needs PyTorch; install bnorm's torch extra", name="torch"
     ) from error
 
+from bnorm.torch.comparison import compare
 from bnorm.torch.conversion import convert, fuse, revert
 from bnorm.torch.functional import batch_norm
 from bnorm.torch.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
@@ -18,6 +19,7 @@ __all__ = [
     "BatchNorm3d",
     "SyncBatchNorm",
     "batch_norm",
+    "compare",
     "convert",
     "fuse",
     "report",

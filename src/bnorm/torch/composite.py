@@ -7,15 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnorm import stats as rows
+from bnorm.definition import activations, statistics
+from bnorm.definition.activations import Spelled
+from bnorm.definition.operands import Grads, Inputs, Options
 
 Maybe = Tensor | None
-ACTIVATIONS = {"relu": torch.relu, "relu6": F.relu6, "silu": F.silu}
 
 
-def finish(z: Tensor, residual: Maybe, activation: str | None) -> Tensor:
+def finish(z: Tensor, residual: Maybe, spelled: Spelled) -> Tensor:
     z = z if residual is None else z + residual
-    return z if activation is None else ACTIVATIONS[activation](z)
+    if (activation := activations.parse(spelled)) is None:
+        return z
+    row = activations.TABLE[activation.name]
+    function = getattr(F, row.spellings[0][0])
+    return function(z) if row.parameter is None else function(z, activation.parameter)
 
 
 def adds_apart(x: Tensor, residual: Maybe) -> bool:
@@ -26,7 +31,7 @@ def adds_apart(x: Tensor, residual: Maybe) -> bool:
     return isinstance(residual, Tensor) and residual.dtype != x.dtype and residual.shape == x.shape
 
 
-def _wide(x: Tensor) -> Tensor:
+def wide(x: Tensor) -> Tensor:
     """Dense and float64, except on Apple's GPUs, which have none."""
     x = x if x.layout == torch.strided else x.to_dense()
     return x.to(torch.float32 if x.is_mps else torch.float64)
@@ -36,7 +41,10 @@ def _channel_sum(values: Tensor) -> Tensor:
     return values.unsqueeze(0).sum(tuple(range(values.dim())))
 
 
-def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """x has its channels last."""
+    if inputs.mean is not None:
+        return wide(inputs.mean), wide(inputs.var)
     count = max(x.shape[:-1].numel(), 1)
     mean = _channel_sum(x) / count
     return mean, _channel_sum((x - mean) ** 2) / count
@@ -47,79 +55,59 @@ def _affine(xhat: Tensor, weight: Maybe, bias: Maybe) -> Tensor:
     return z if bias is None else z + bias
 
 
-def forward(
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    mean: Maybe,
-    var: Maybe,
-    residual: Maybe,
-    axis: int,
-    eps: float,
-    activation: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """y, with the mean and the biased variance that it used."""
-    wide = _wide(x).movedim(axis, -1)
-    mean, var = _moments(wide) if mean is None or var is None else (_wide(mean), _wide(var))
-    z = _affine((wide - mean) * (var + eps).rsqrt(), weight, bias).movedim(-1, axis)
-    return finish(z, residual, activation).to(x.dtype), mean.detach(), var.detach()
+    x = wide(inputs.x).movedim(options.axis, -1)  # type: ignore[arg-type]
+    mean, var = _moments(x, inputs)
+    z = _affine((x - mean) * (var + options.eps).rsqrt(), inputs.weight, inputs.bias)
+    y = finish(z.movedim(-1, options.axis), inputs.residual, options.activation)  # type: ignore[arg-type]
+    return y.to(inputs.x.dtype), mean.detach(), var.detach()
 
 
-def stock(
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    mean: Maybe,
-    var: Maybe,
-    residual: Maybe,
-    axis: int,
-    eps: float,
-    activation: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+def stock(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """As `forward`, by PyTorch's own operator."""
+    x, weight, bias, mean, var, residual = inputs
+    axis, training = options.axis, mean is None
     moved = x if axis == 1 else x.movedim(axis, 1)
-    training = mean is None
-    if mean is None or var is None:
+    if training:
         # With a momentum of 1 it leaves the batch's statistics in these, the variance unbiased.
         like = next((p for p in (weight, bias) if p is not None), x)
         mean, var = like.new_zeros(moved.shape[1]), like.new_zeros(moved.shape[1])
     z = torch.batch_norm(
-        moved, weight, bias, mean, var, training, 1.0, eps, torch.backends.cudnn.enabled
+        moved, weight, bias, mean, var, training, 1.0, options.eps, torch.backends.cudnn.enabled
     )
     if training:
         count = moved.numel() // max(moved.shape[1], 1)
         var = var * ((count - 1) / count) if count > 1 else torch.zeros_like(var)
-    return finish(z if axis == 1 else z.movedim(1, axis), residual, activation), mean, var
+    z = z if axis == 1 else z.movedim(1, axis)  # type: ignore[arg-type]
+    return finish(z, residual, options.activation), mean, var
 
 
-def backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    gate: Maybe,
-    stats: Tensor,
-    frozen: bool,
-    axis: int,
-    eps: float,
-    activation: str | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The four gradients. `gate` is the residual, or for relu with a residual, y."""
-    wide, g = _wide(x).movedim(axis, -1), _wide(dy).movedim(axis, -1)
-    mean, var = (stats[rows.MEAN], stats[rows.VAR]) if frozen else _moments(wide)
-    invstd = (var + eps).rsqrt()
-    xhat = (wide - mean) * invstd
+def as_in_forward(x: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, frozen: bool) -> Inputs:
+    """The inputs that gave this block of statistics. The bias may have been changed since."""
+    if bias is not None:
+        bias = bias - bias.detach() + stats[statistics.BIAS]
+    stored = (stats[statistics.MEAN], stats[statistics.VAR]) if frozen else (None, None)
+    return Inputs(x, weight, bias, *stored)
+
+
+def backward(dy: Tensor, inputs: Inputs, options: Options, gate: Maybe) -> Grads:
+    """With a `gate`, the activation's gradient is read from that, and not from x and residual."""
+    axis, activation = options.axis, activations.parse(options.activation)
+    assert isinstance(axis, int)
+    x, g = wide(inputs.x).movedim(axis, -1), wide(dy).movedim(axis, -1)
+    mean, var = _moments(x, inputs)
+    invstd = (var + options.eps).rsqrt()
+    xhat = (x - mean) * invstd
     if activation is not None:
-        z = _affine(xhat, weight, bias)
+        z = _affine(xhat, inputs.weight, inputs.bias)
         if gate is not None:
-            added = _wide(gate).movedim(axis, -1)
-            z = added if activation == "relu" else z + added
-        if activation == "silu":
-            sigmoid = z.sigmoid()
-            g = g * sigmoid * (1 + z * (1 - sigmoid))
-        else:
-            g = g.masked_fill((z <= 0) | (z >= 6) if activation == "relu6" else z <= 0, 0)
+            z = wide(gate).movedim(axis, -1)
+        elif inputs.residual is not None:
+            z = z + wide(inputs.residual).movedim(axis, -1)
+        g = activation.gradient(z, g, torch)
     dbias, dweight = _channel_sum(g), _channel_sum(g * xhat)
-    count = max(wide.shape[:-1].numel(), 1)
-    dx = _affine((g if frozen else g - (dbias + xhat * dweight) / count) * invstd, weight, None)
-    return dx.movedim(-1, axis).to(x.dtype), dweight, dbias, g.movedim(-1, axis).to(x.dtype)
+    count = max(x.shape[:-1].numel(), 1)
+    centred = g if inputs.mean is not None else g - (dbias + xhat * dweight) / count
+    dx, dtype = _affine(centred * invstd, inputs.weight, None), inputs.x.dtype
+    return Grads(dx.movedim(-1, axis).to(dtype), dweight, dbias, g.movedim(-1, axis).to(dtype))

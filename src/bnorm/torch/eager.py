@@ -1,21 +1,27 @@
-"""The operator under autograd, straight to the kernels."""
+"""The operator under autograd, straight to the kernels.
+
+The kernel runs and the running statistics move first, and the result joins the graph afterwards.
+Checkpointing stops its second forward at the last tensor saved, which in stock follows the update.
+"""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bnorm import execute
-from bnorm.arrays import Array
+from bnorm.call import run
+from bnorm.call.run import Tape
+from bnorm.definition import activations, running
+from bnorm.definition.activations import Activation
+from bnorm.definition.operands import Grads, Inputs, Options, Wanted
+from bnorm.definition.problem import GRADIENTS
 from bnorm.errors import UnsupportedError
-from bnorm.problem import GRADIENTS
-from bnorm.torch import composite
+from bnorm.torch import composite, internals, sync
+from bnorm.torch.batches import Batch
 from bnorm.torch.composite import Maybe
 
-_transforms_active = torch._C._are_functorch_transforms_active
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
+Node = Any  # the context of a `_Normalize`, which is also its node in the graph
 
 
 def in_order_of(x: Tensor, result: Any) -> Any:
@@ -27,117 +33,152 @@ def in_order_of(x: Tensor, result: Any) -> Any:
     return torch.empty_like(x).copy_(result)
 
 
-def run(
-    plan: execute.Plan,
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    mean: Maybe,
-    var: Maybe,
-    residual: Maybe,
-) -> tuple[Any, Array, Array]:
-    y, stats, mask = execute.run_forward(plan, x, weight, bias, mean, var, residual, None)
-    return y if plan.direct else in_order_of(x, y), stats, mask
-
-
-def gate_of(y: Tensor, residual: Maybe, activation: str | None) -> Maybe:
-    """The tensor beside x that the activation's gradient needs.
-
-    After relu that can be y, which the next layer keeps anyway.
-    """
-    if residual is None or activation is None:
-        return None
-    return y if activation == "relu" else residual
-
-
-def is_output(gate: Maybe, activation: str | None) -> bool:
-    """Whether what `gate_of` gave is y."""
-    return gate is not None and activation == "relu"
+def gradient_from_y(activation: Activation | None) -> bool:
+    return activation is not None and activations.TABLE[activation.name].gradient_from_y
 
 
 @functools.cache
-def needed(flags: tuple[bool, ...], activation: str | None) -> frozenset[str]:
-    """The gradients for a kernel. Without an activation, the residual's is dy itself."""
-    names = GRADIENTS if activation else GRADIENTS[:3]
-    return frozenset(name for name, flag in zip(names, flags, strict=False) if flag)
+def wanted(flags: tuple[bool, ...], gated: bool) -> Wanted:
+    """`flags` says which of x, weight, bias and residual need a gradient."""
+    needs = frozenset(name for name, flag in zip(GRADIENTS, flags, strict=False) if flag)
+    return Wanted(needs, gated=gated)
 
 
-def only_wanted(gradients: Sequence[Maybe], flags: Sequence[bool]) -> list[Maybe]:
-    return [gradient if flag else None for gradient, flag in zip(gradients, flags, strict=False)]
-
-
-class _BatchNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, rest: list[Any]
-    ) -> Tensor:
-        """`rest` brings the plan, mean and var, and takes back the statistics."""
-        plan, mean, var = rest
-        y, stats, mask = run(plan, x, weight, bias, mean, var, residual)
-        gate = None if residual is None else gate_of(y, residual, plan.call.problem.activation)
-        ctx.save_for_backward(x, weight, bias, gate)
-        ctx.state = plan.call, plan.backend, stats, mask
-        rest[0] = stats
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        x, weight, bias, gate = ctx.saved_tensors
-        call, backend, stats, mask = ctx.state
-        problem, flags = call.problem, ctx.needs_input_grad
-        activation = problem.activation
-        if not (torch.is_grad_enabled() or _transforms_active() or _is_batched(dy)):
-            try:
-                dx, dweight, dbias, g = execute.run_backward(
-                    call,
-                    backend,
-                    x,
-                    dy,
-                    gate,
-                    stats,
-                    mask,
-                    needed(flags, activation),
-                    from_output=is_output(gate, activation),
-                )
-            except UnsupportedError:
-                if x.is_cpu:
-                    raise
-            else:
-                return dx, dweight, dbias, dy if flags[3] and not activation else g, None
-        options = problem.frozen, call.layout.axes[0], problem.eps, activation
-        gradients = composite.backward(dy, x, weight, bias, gate, torch.as_tensor(stats), *options)
-        return *only_wanted(gradients, flags), None
-
-
-# `Function.apply` first looks for function transforms, which never come this way.
-_apply = super(torch.autograd.Function, _BatchNorm).apply
-# And the node's own `apply` looks up which of `backward` and `vjp` to call, each time.
-_BatchNorm._backward_cls.apply = _BatchNorm.backward  # type: ignore[attr-defined]
-
-
-def forward(
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    mean: Maybe,
-    var: Maybe,
-    residual: Maybe,
-    axis: int,
-    eps: float,
-    activation: str | None,
-) -> tuple[Tensor, Array]:
-    """y, and the block of statistics, which is None in plain inference."""
-    needs_grad = torch.is_grad_enabled() and (
+def needs_gradient(inputs: Inputs) -> bool:
+    x, weight, bias, _, _, residual = inputs
+    return torch.is_grad_enabled() and (
         x.requires_grad
         or getattr(weight, "requires_grad", False)
         or getattr(bias, "requires_grad", False)
         or getattr(residual, "requires_grad", False)
     )
-    op = "forward" if needs_grad or mean is None else "infer"
-    plan = execute.forward_plan(
-        op, x, weight, bias, mean, var, residual, None, axis, eps, activation, None
+
+
+def needs_x(inputs: Inputs) -> bool:
+    """With stored statistics, only the weight's gradient depends on x."""
+    return inputs.mean is None or getattr(inputs.weight, "requires_grad", False)
+
+
+def kernels_can_take(dy: Tensor) -> bool:
+    """Not if the gradient must itself be differentiated, or has no memory of its own."""
+    return type(dy) is Tensor and not (
+        torch.is_grad_enabled() or internals.transforms_active() or internals.is_batched(dy)
     )
+
+
+def compute(
+    inputs: Inputs, options: Options, batch: Batch | None, stage: str | None = None
+) -> tuple[Any, Tape, sync.Joined | None]:
+    """Run the kernel, and move the running statistics."""
+    if batch is None:
+        return *run.forward(inputs, options, None, stage), None
+    count = batch.count(inputs.x, options.axis)
+    if not batch.synchronized:
+        correction = running.correction(batch.rule, count)
+        y, tape = run.forward(inputs, options, None, stage)
+        if count:
+            batch.update(tape.stats, correction)
+        return y, tape, None
+
+    joined = mean, var, total, _ = sync.join(inputs.x, options, batch.group)
+    if total.is_cpu:  # on a GPU, asking would stall it; the update is skipped instead
+        running.correction(batch.rule, int(total))
+    y, tape = run.forward(inputs._replace(mean=mean, var=var), options, None, stage)
+    unbiased = batch.rule.unbiased
+    batch.update((mean, var), total / (total - 1).clamp(min=1) if unbiased else 1, total > unbiased)
+    return y, tape, joined
+
+
+class Handover(NamedTuple):
+    """Work that a later node of the graph leaves to this one, in one backward pass."""
+
+    backward_pass: int
+    saved: tuple[Any, ...]  # checkpointing lets a tensor be unpacked only once
+    finish: Any = None  # from the gradient that reaches the node, or None, to its gradients
+
+
+def saved_by(node: Node) -> tuple[Any, ...]:
+    """x, the weight, and the tensor that the activation's gradient needs beside x."""
+    handover = node.handover
+    if handover is not None and handover.backward_pass == internals.backward_pass():
+        return handover.saved
+    return node.saved_tensors
+
+
+def on_kernels(node: Node, tape: Tape, x: Maybe, dy: Tensor, gate: Maybe, asked: Wanted) -> Grads:
+    x = dy if x is None else x  # none of the gradients that are asked for depends on it
+    if node.joined is None:
+        return run.backward(tape, x, dy, gate, asked)
+    return node.joined.gradients(tape, x, dy, gate, asked)
+
+
+def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Options]:
+    """The node's forward, for PyTorch's operations to go through."""
+    if node.joined is not None:
+        raise UnsupportedError("SyncBatchNorm has no second derivative across processes")
+    call, stats = node.tape.call, torch.as_tensor(node.tape.stats)
+    inputs = composite.as_in_forward(x, weight, node.bias, stats, call.problem.frozen)
+    return inputs, Options(call.layout.axes[0], call.problem.eps, call.problem.activation)
+
+
+def gradients(node: Node, saved: tuple[Any, ...], dy: Tensor) -> tuple[Maybe, ...]:
+    x, weight, other = saved
+    flags, activation = node.needs_input_grad, node.tape.call.problem.activation
+    gated = other is not None and gradient_from_y(activation)
+    if kernels_can_take(dy):
+        # Without an activation, the residual's gradient is dy itself.
+        asked = wanted(flags if activation else flags[:3], gated)
+        try:
+            dx, dweight, dbias, g = on_kernels(node, node.tape, x, dy, other, asked)
+        except UnsupportedError:
+            if dy.is_cpu:
+                raise
+        else:
+            return dx, dweight, dbias, dy if flags[3] and not activation else g, None
+    inputs, options = differentiable(node, torch.zeros_like(dy) if x is None else x, weight)
+    grads = composite.backward(
+        dy, inputs._replace(residual=other), options, other if gated else None
+    )
+    return *(grad if flag else None for grad, flag in zip(grads, flags, strict=False)), None
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Node, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, done: tuple[Any, ...]
+    ) -> Tensor:
+        y, ctx.tape, ctx.joined, keeps_x, other = done
+        # Stock does not save the bias, so a change to it must not be an error.
+        ctx.bias, ctx.handover = bias, None
+        ctx.save_for_backward(x if keeps_x else None, weight, other)
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Node, dy: Maybe) -> tuple[Maybe, ...]:
+        handover, ctx.handover = ctx.handover, None
+        if handover is None or handover.backward_pass != internals.backward_pass():
+            return (None,) * 5 if dy is None else gradients(ctx, ctx.saved_tensors, dy)
+        if handover.finish is not None:
+            return handover.finish(ctx, handover.saved, dy)
+        return (None,) * 5 if dy is None else gradients(ctx, handover.saved, dy)
+
+
+attach = internals.direct_apply(_Normalize)
+
+
+def forward(inputs: Inputs, options: Options, batch: Batch | None) -> Tensor:
+    x, weight, bias, _, _, residual = inputs
+    needs_grad = needs_gradient(inputs)
+    if batch is None and not needs_grad:
+        return in_order_of(x, run.infer(inputs, options))
+    y, tape, joined = compute(inputs, options, batch)
+    y = in_order_of(x, y)
     if not needs_grad:
-        return run(plan, x, weight, bias, mean, var, residual)[:2]
-    rest = [plan, mean, var]
-    return _apply(x, weight, bias, residual, rest), rest[0]
+        return y
+    activation, other = tape.call.problem.activation, None
+    if residual is not None and activation is not None:
+        # The next layer keeps y anyway.
+        other = y if gradient_from_y(activation) else residual
+    keeps_x = activation is not None or needs_x(inputs) or x.layout != torch.strided
+    return attach(x, weight, bias, residual, (y, tape, joined, keeps_x, other))

@@ -1,6 +1,7 @@
 """The operator as `torch.ops.bnorm.*`, for `torch.compile` and `torch.export`.
 
-A call through PyTorch's dispatcher costs 14 us, so eager code does not come this way.
+A call through PyTorch's dispatcher costs 14 us, so eager code does not come this way. Exported
+programs store the arguments by name, so a new one goes last and has a default.
 """
 
 from typing import Any
@@ -8,11 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnorm import execute
-from bnorm import stats as rows
+from bnorm.call import run
+from bnorm.definition import activations, statistics
+from bnorm.definition.activations import Activation
+from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import UnsupportedError
 from bnorm.torch import composite, eager
 from bnorm.torch.composite import Maybe
+
+
+def _activation(name: str | None, parameter: float | None) -> Activation | None:
+    return activations.parse(name if parameter is None else (name, parameter))
+
+
+def normalize(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    axis, eps, spelled, _ = options
+    given = (spelled, None) if spelled is None or isinstance(spelled, str) else spelled
+    return batch_norm(*inputs, axis, eps, *given)
 
 
 @torch.library.custom_op("bnorm::batch_norm", mutates_args=())
@@ -26,20 +39,20 @@ def batch_norm(
     axis: int,
     eps: float,
     activation: str | None,
+    parameter: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """y and the block of statistics. It updates nothing."""
-    inputs = x, weight, bias, mean, var, residual
+    inputs = Inputs(x, weight, bias, mean, var, residual)
+    options = Options(axis, eps, _activation(activation, parameter))
     try:
-        plan = execute.forward_plan("forward", *inputs, None, axis, eps, activation, None)
+        y, (_, _, stats, _) = run.forward(inputs, options)
     except UnsupportedError:
         if x.is_cpu:
             raise
-        y, mean, var = composite.forward(*inputs, axis, eps, activation)
-        stats = mean.new_empty(rows.ROWS, len(mean))
-        rows.fill(stats, mean, var, eps, weight, bias)
-        return eager.in_order_of(x, y), stats
-    y, stats, _ = eager.run(plan, *inputs)
-    return y, torch.as_tensor(stats)
+        y, mean, var = composite.forward(inputs, options)
+        stats = mean.new_empty(statistics.ROWS, len(mean))
+        statistics.fill(stats, mean, var, eps, weight, bias)
+    return eager.in_order_of(x, y), torch.as_tensor(stats)
 
 
 @batch_norm.register_fake
@@ -53,7 +66,7 @@ def _(
     axis: int,
     *options: Any,
 ) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(x), x.new_empty((rows.ROWS, x.shape[axis]), dtype=torch.float64)
+    return torch.empty_like(x), x.new_empty((statistics.ROWS, x.shape[axis]), dtype=torch.float64)
 
 
 @torch.library.custom_op("bnorm::batch_norm_backward", mutates_args=())
@@ -69,35 +82,32 @@ def batch_norm_backward(
     eps: float,
     activation: str | None,
     wanted: list[bool],
+    parameter: float | None = None,
 ) -> list[Tensor]:
-    """Those of the gradients of x, weight, bias and residual that are wanted."""
-    mean, var = (stats[rows.MEAN], stats[rows.VAR]) if frozen else (None, None)
+    """Those of the gradients of x, weight, bias and residual that are wanted.
+
+    `gate` is the residual, or y where the activation's gradient can be read from that.
+    """
+    parsed = _activation(activation, parameter)
+    options, gated = Options(axis, eps, parsed), gate is not None and eager.gradient_from_y(parsed)
+    stored = (stats[statistics.MEAN], stats[statistics.VAR]) if frozen else (None, None)
+    inputs = Inputs(x, weight, bias, stored[0], stored[1], gate)
     try:
-        plan = execute.forward_plan(
-            "forward", x, weight, bias, mean, var, gate, None, axis, eps, activation, None
-        )
-        # A back end's own mask does not travel through a graph, so none may count on one.
-        backend = None if activation else plan.backend
-        needs, from_output = (
-            eager.needed(tuple(wanted), activation),
-            eager.is_output(gate, activation),
-        )
+        plan = run.plan_forward("forward", inputs, options)
         block = stats.detach().contiguous().numpy() if stats.is_cpu else stats.contiguous()
         if (
-            block.shape != (rows.ROWS, plan.call.problem.channels)
+            block.shape != (statistics.ROWS, plan.call.problem.channels)
             or stats.dtype != torch.float64
             or stats.device != x.device
         ):
             raise UnsupportedError(f"stats of shape {tuple(stats.shape)} are not those of this x")
-        gradients = execute.run_backward(
-            plan.call, backend, x, dy, gate, block, None, needs, from_output=from_output
-        )
+        # A back end's own workspace does not travel through a graph, so none may count on one.
+        tape = run.Tape(plan.call, None if activation else plan.backend, block)
+        gradients = run.backward(tape, x, dy, gate, eager.wanted(tuple(wanted), gated))
     except UnsupportedError:
         if x.is_cpu:
             raise
-        gradients = composite.backward(
-            dy, x, weight, bias, gate, stats, frozen, axis, eps, activation
-        )
+        gradients = composite.backward(dy, inputs, options, gate if gated else None)
     likes: tuple[Any, ...] = x, weight, bias, x
     return [
         eager.in_order_of(like, gradient.to(like.dtype))
@@ -108,31 +118,37 @@ def batch_norm_backward(
 
 @batch_norm_backward.register_fake
 def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
-    pairs = zip((x, weight, bias, x), rest[-1], strict=True)
+    wanted = next(argument for argument in rest if isinstance(argument, list))
+    pairs = zip((x, weight, bias, x), wanted, strict=True)
     return [torch.empty_like(like) for like, flag in pairs if flag]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, mean, _, residual, axis, eps, activation = inputs
+    x, weight, bias, mean, _, residual, axis, eps, activation, parameter = inputs
     y, stats = output
     ctx.mark_non_differentiable(stats)
-    ctx.save_for_backward(x, weight, bias, eager.gate_of(y, residual, activation), stats)
-    ctx.options = mean is not None, axis, eps, activation
+    ctx.gated = residual is not None and eager.gradient_from_y(_activation(activation, parameter))
+    gate = y if ctx.gated else residual
+    ctx.save_for_backward(x, weight, bias, gate if activation else None, stats)
+    ctx.options = mean is not None, axis, eps, activation, parameter
 
 
 def _backward(ctx: Any, dy: Tensor, dstats: Maybe) -> tuple[Maybe, ...]:
     flags = [*ctx.needs_input_grad[:3], ctx.needs_input_grad[5]]
+    saved = x, weight, bias, gate, stats = ctx.saved_tensors
+    frozen, axis, eps, activation, parameter = ctx.options
     if torch.is_grad_enabled():
-        gradients = eager.only_wanted(
-            composite.backward(dy, *ctx.saved_tensors, *ctx.options), flags
-        )
+        inputs = composite.as_in_forward(x, weight, bias, stats, frozen)._replace(residual=gate)
+        options = Options(axis, eps, _activation(activation, parameter))
+        every = composite.backward(dy, inputs, options, gate if ctx.gated else None)
+        gradients = [each if flag else None for each, flag in zip(every, flags, strict=True)]
     else:
-        passes_through = flags[3] and ctx.options[-1] is None
+        passes_through = flags[3] and activation is None
         wanted = [*flags[:3], flags[3] and not passes_through]
-        computed = iter(batch_norm_backward(dy, *ctx.saved_tensors, *ctx.options, wanted))
+        computed = iter(batch_norm_backward(dy, *saved, *ctx.options[:4], wanted, parameter))
         gradients = [next(computed) if flag else None for flag in wanted]
         gradients[3] = dy if passes_through else gradients[3]
-    return *gradients[:3], None, None, gradients[3], None, None, None
+    return *gradients[:3], None, None, gradients[3], *[None] * (len(ctx.needs_input_grad) - 6)
 
 
 batch_norm.register_autograd(_backward, setup_context=_save)

@@ -1,17 +1,21 @@
 """The modules. Each is a subclass of PyTorch's, so initialisers and optimisers recognise it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor, fx, nn
 
-from bnorm import calls, conventions
-from bnorm.conventions import CONVENTIONS, FROM_CONVENTION
+from bnorm.call.run import record
+from bnorm.definition import activations, conventions
+from bnorm.definition.conventions import CONVENTIONS, FROM_CONVENTION
+from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import BadValueError
-from bnorm.torch import functional, sync
+from bnorm.torch import internals, routes, sync, tools
+from bnorm.torch.batches import Batch
 from bnorm.torch.composite import Maybe
-from bnorm.torch.running import Running
+from bnorm.torch.functional import number
+from bnorm.torch.fusion.habits import Habit
 
 OPTIONS = (
     "activation",
@@ -26,13 +30,13 @@ OPTIONS = (
 
 def _is_recomputation() -> bool:
     """Activation checkpointing runs a forward again from inside the backward pass."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and internals.backward_pass() != -1
 
 
-class Base(_BatchNorm):
+class Base(internals.BatchNormBase):
     """PyTorch's arguments, and these:
 
-    - `activation`: "relu", "relu6" or "silu", applied after the `residual` that forward may take.
+    - `activation`: a name such as "relu", applied after the `residual` that forward may take.
     - `axis`: the channel axis.
     - `convention`: whose defaults and whose rule for running statistics to follow.
     - `frozen`: use the stored statistics, in training mode too.
@@ -42,11 +46,13 @@ class Base(_BatchNorm):
     """
 
     # A converted module has only these, the class's values.
-    activation: str | None = None
+    activation: activations.Spelled = None
     axis = 1
     convention = "torch"
     frozen = fix_gamma = skip_nonfinite = update_once = False
-    _may_synchronize = False
+    process_group: Any = None
+    _may_synchronize = _was_given_residual = False
+    _bnorm_habit: Habit | None = None  # set by `fuse`
 
     def __init__(
         self,
@@ -59,7 +65,7 @@ class Base(_BatchNorm):
         dtype: Any = None,
         *,
         bias: bool = True,
-        activation: str | None = None,
+        activation: activations.Spelled = None,
         axis: int = 1,
         convention: str = "torch",
         frozen: bool = False,
@@ -68,67 +74,76 @@ class Base(_BatchNorm):
         update_once: bool = False,
     ) -> None:
         rule = conventions.named(convention)
-        calls.check_activation(activation)
+        activations.parse(activation)
         if frozen and not track_running_stats:
             raise BadValueError("frozen=True needs stored statistics; leave track_running_stats on")
         eps = rule.eps if eps is FROM_CONVENTION else eps
         momentum = rule.momentum if momentum is FROM_CONVENTION else momentum
-        super().__init__(
-            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
-        )
-        self.activation, self.axis, self.convention, self.frozen = (
-            activation,
-            axis,
-            rule.name,
-            frozen,
-        )
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.activation, self.axis = activation, axis
+        self.convention, self.frozen = rule.name, frozen
         self.fix_gamma = rule.name == "mxnet" if fix_gamma is None else fix_gamma
         self.skip_nonfinite, self.update_once = skip_nonfinite, update_once
 
     def forward(self, input: Tensor, residual: Maybe = None) -> Tensor:
-        return self._fused(input, residual, self.activation)
-
-    def _fused(self, x: Tensor, residual: Maybe, activation: str | None) -> Tensor:
-        self._check_input_dim(x)
-        weight: Maybe
-        bias: Maybe
-        try:  # `Module.__getattr__` takes a microsecond for each
-            parameters, buffers = self._parameters, self._buffers
+        if type(input) is not Tensor and isinstance(input, fx.Proxy):
+            return tools.as_leaf(self, input, residual)
+        internals.check_rank(self, input)
+        try:
+            parameters, buffers = internals.members(self)
             weight, bias = parameters["weight"], parameters["bias"]
             mean, var = buffers["running_mean"], buffers["running_var"]
             counter = buffers["num_batches_tracked"]
-        except KeyError:  # pruned or parametrized
+        except KeyError:  # pruned, parametrized, or a replica
             weight, bias, counter = self.weight, self.bias, self.num_batches_tracked
             mean, var = self.running_mean, self.running_var
         if self.fix_gamma and weight is not None:
-            weight = weight * 0 + 1
-        rule, stored, running = CONVENTIONS[self.convention], None, None
-        if mean is not None or var is not None:
-            if self.frozen or not self.training:
-                stored = mean, var
-            elif self.track_running_stats and not (self.update_once and _is_recomputation()):
-                running = Running(mean, var, counter, self.momentum, rule, self.skip_nonfinite)
-        if (
-            self._may_synchronize
-            and self.training
-            and stored is None
-            and sync.spans_processes(self.process_group)
-        ):
-            return sync.normalize(
-                x,
-                weight,
-                bias,
-                running,
-                rule,
-                residual,
-                self.axis,
-                self.eps,
-                activation,
-                self.process_group,
-            )
-        return functional.normalize(
-            x, weight, bias, stored, running, rule, residual, self.axis, self.eps, activation
+            weight = weight.masked_fill(weight.new_ones((), dtype=torch.bool), 1)
+        if "axis" not in self.__dict__:  # converted, so the model may rely on stock's strides
+            input = routes.in_stock_order(input)
+        if residual is not None and not torch.compiler.is_compiling():
+            self.__dict__["_was_given_residual"] = True
+
+        batch, eps = None, self.eps
+        if (mean is None and var is None) or (self.training and not self.frozen):
+            batch, mean, var = self._batch(mean, var, counter), None, None
+        inputs = record(Inputs, (input, weight, bias, mean, var, residual))
+        eps = eps if type(eps) is float else number(eps)
+        options = record(Options, (self.axis, eps, self.activation, None))
+        return routes.normalize(inputs, options, batch, self._bnorm_habit)
+
+    def _batch(self, mean: Maybe, var: Maybe, counter: Maybe) -> Batch:
+        tracks = self.track_running_stats and not (self.update_once and _is_recomputation())
+        if not tracks or (mean is None and var is None):
+            mean = var = counter = None
+        rule, group, momentum = CONVENTIONS[self.convention], self.process_group, self.momentum
+        if momentum is not None and type(momentum) is not float:
+            momentum = number(momentum)
+        joins = self._may_synchronize and self.training and sync.spans_processes(group)
+        return record(
+            Batch, (rule, mean, var, counter, momentum, self.skip_nonfinite, joins, group)
         )
+
+    def reset_running_stats(self) -> None:
+        """Frozen statistics stay. A tool that resets them does so to measure them again."""
+        if not self.frozen:
+            super().reset_running_stats()
+
+    def reset_parameters(self) -> None:
+        super().reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def named_modules(self, *args: Any, **keywords: Any) -> Iterator[tuple[str, nn.Module]]:
+        tools.introduce(type(self))
+        return super().named_modules(*args, **keywords)
+
+    def __prepare_scriptable__(self) -> None:
+        tools.refuse_script()
 
     def extra_repr(self) -> str:
         changed = (name for name in OPTIONS if getattr(self, name) != getattr(Base, name))
@@ -153,7 +168,6 @@ class SyncBatchNorm(Base):
     It is no subclass of PyTorch's, which DistributedDataParallel refuses on a CPU.
     """
 
-    process_group: Any = None
     _may_synchronize = True
 
     def __init__(
@@ -179,12 +193,23 @@ class SyncBatchNorm(Base):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """Make every BatchNorm of the model one of these, in place. Call `fuse` afterwards."""
-        for each in module.modules():
-            if type(each) in STOCK or type(each) in OURS:
-                each.__class__ = cls
-                each.process_group = process_group
-        return module
+        """Make every BatchNorm of the model take its statistics so, in place."""
+        from bnorm.torch import conversion
+
+        return conversion.synchronize(module, process_group)
+
+
+# A converted layer keeps its class as a base, so that code which looks for that still finds it.
+class SyncBatchNorm1d(SyncBatchNorm, nn.BatchNorm1d):
+    pass
+
+
+class SyncBatchNorm2d(SyncBatchNorm, nn.BatchNorm2d):
+    pass
+
+
+class SyncBatchNorm3d(SyncBatchNorm, nn.BatchNorm3d):
+    pass
 
 
 OURS: dict[type, type] = {
@@ -193,4 +218,10 @@ OURS: dict[type, type] = {
     nn.BatchNorm3d: BatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
 }
+SYNCHRONIZED: dict[type, type] = {
+    BatchNorm1d: SyncBatchNorm1d,
+    BatchNorm2d: SyncBatchNorm2d,
+    BatchNorm3d: SyncBatchNorm3d,
+}
 STOCK = {ours: stock for stock, ours in OURS.items()}
+STOCK |= dict.fromkeys(SYNCHRONIZED.values(), nn.SyncBatchNorm)

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from bnorm.torch import fusion
-from bnorm.torch.conversion import modules_of
+from bnorm.definition import activations
+from bnorm.torch import conversion, fusion, prediction
 from bnorm.torch.modules import OURS, Base
 
 
@@ -18,6 +17,8 @@ class Entry(NamedTuple):
 
 
 class Report(list[Entry]):
+    _is_prediction = False
+
     def __str__(self) -> str:
         width = max((len(entry.name) for entry in self), default=0)
         lines = []
@@ -29,35 +30,44 @@ class Report(list[Entry]):
         counts = (
             f"{sum(e.converted for e in self)} converted, {sum(bool(e.fused) for e in self)} fused"
         )
-        return "\n".join([*lines, f"{len(self)} BatchNorm modules: {counts}"])
+        lines.append(f"{len(self)} BatchNorm modules: {counts}")
+        if self._is_prediction:
+            lines.append("This is a prediction. Call the model, uncompiled, to see what runs.")
+        return "\n".join(lines)
 
 
 def _why_not_converted(module: nn.Module) -> str:
-    if type(module) not in OURS:
-        return f"{type(module).__name__} is a subclass, and may add behaviour"
-    return (
-        "its forward was replaced" if "forward" in vars(module) else "convert has not been called"
-    )
+    if type(module) in OURS:
+        return conversion.obstacle(module) or "convert has not been called"
+    taken_by_fuse = f"{type(module).__name__} is a subclass or a frozen layer, which fuse takes"
+    return conversion.obstacle(module) or taken_by_fuse
 
 
 def report(model: nn.Module) -> Report:
-    """One entry for each BatchNorm module, as the model stands now. Print it for a table."""
-    fused: dict[nn.Module, str] = {}
-    # Children first, since a parent's program includes theirs and goes further.
-    for module in reversed(modules_of(model)):
-        fused |= fusion.in_force(module)
-    analysis = fusion.analyse(model)
+    """One entry for each BatchNorm, with what its last call did. Print it for a table.
+
+    Until the model has run, the entries are a prediction.
+    """
+    fusion.renew(model)
+    layers = {name: each for name, each in model.named_modules() if conversion.is_layer(each)}
+    habits = {name: vars(layer).get("_bnorm_habit") for name, layer in layers.items()}
+    waiting = [not habit.has_run for habit in habits.values() if habit is not None]
     entries = Report()
-    for name, module in model.named_modules():
-        if isinstance(module, Base):
-            reason = analysis.reasons.get(module, "nothing in the model calls it")
-            reason = (
-                "fuse has not been called since the model last changed"
-                if module in analysis.fused
-                else reason
-            )
-            merged = fused.get(module, module.activation)
-            entries.append(Entry(name, True, merged, None if merged else reason))
-        elif isinstance(module, _BatchNorm):
-            entries.append(Entry(name, False, None, _why_not_converted(module)))
+    entries._is_prediction = bool(waiting) and all(waiting)
+    predicted = prediction.predict(model) if entries._is_prediction else {}
+    for name, layer in layers.items():
+        habit = habits[name]
+        own = activations.parse(layer.activation) if isinstance(layer, Base) else None
+        outcome: prediction.Outcome
+        if not conversion.is_ours(layer):
+            outcome = None, _why_not_converted(layer)
+        elif habit is not None and habit.has_run:
+            outcome = habit.fused, None if habit.fused else habit.reason
+        elif own is not None:
+            outcome = own.name, None
+        elif habit is None:
+            outcome = None, "fuse has not been called since it joined the model"
+        else:
+            outcome = predicted.get(name, (None, prediction.NOT_CALLED))
+        entries.append(Entry(name, conversion.is_ours(layer), *outcome))
     return entries

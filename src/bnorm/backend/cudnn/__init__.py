@@ -3,7 +3,7 @@
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
 from bnorm.backend.cudnn import api, calls, rules
-from bnorm.problem import Problem
+from bnorm.definition.problem import Problem
 
 
 class CuDnn(Backend):
@@ -17,17 +17,17 @@ class CuDnn(Backend):
         stages=False,
     )
     needs_check = True
-    library: api.Library
+    binding: api.Binding
 
     def load(self) -> str:
-        self.library = api.load()
-        return f"cuDNN {'.'.join(map(str, self.library.version))}"
+        self.binding = api.load()
+        return f"cuDNN {'.'.join(map(str, self.binding.version))}"
 
     def objections(self, problem: Problem) -> list[str]:
-        return rules.objections(problem, self.library.version)
+        return rules.objections(problem, self.binding.version)
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        return calls.prepare(self.library, problem, library)
+        return calls.prepare(self.binding, problem, library)
 
 
 BACKEND = CuDnn()

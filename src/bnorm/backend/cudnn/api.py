@@ -9,9 +9,9 @@ from ctypes import byref, c_char_p, c_double, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from bnorm import process
 from bnorm.backend import loader
 from bnorm.errors import Error
+from bnorm.host import process
 
 # The header's own names, so that a test can hold them against it.
 CONSTANTS = {
@@ -64,7 +64,7 @@ def _version(number: int) -> Version:
     return major, *divmod(rest, 100)
 
 
-class Library:
+class Binding:
     def __init__(self, dll: Any) -> None:
         self.dll = dll
         self._functions = {
@@ -125,17 +125,17 @@ def _candidates() -> Iterator[Path | str]:
     yield from (f"libcudnn.so.{major}" for major in (9, 8, 7))
 
 
-def _open(path: Path | str) -> Library:
+def _open(path: Path | str) -> Binding:
     dll = ctypes.CDLL(str(path))
     if ".so.9" in Path(path).name:
         # cuDNN opens these itself on first use, and aborts the process if it cannot.
         for part in ("graph", "ops"):
             name = f"libcudnn_{part}.so.9"
             ctypes.CDLL(str(path.with_name(name)) if isinstance(path, Path) else name)
-    return Library(dll)
+    return Binding(dll)
 
 
-def load() -> Library:
+def load() -> Binding:
     return loader.first_usable(
         _candidates(), _open, "cuDNN is not installed; install bnorm's cuda extra"
     )

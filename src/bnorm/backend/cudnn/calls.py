@@ -2,16 +2,17 @@
 
 import ctypes
 
-from bnorm import stats as rows
 from bnorm.arrays import Array, Library
 from bnorm.arrays.base import Form
 from bnorm.backend.base import Kernel
 from bnorm.backend.cudnn import api, rules
-from bnorm.problem import Problem
+from bnorm.definition import statistics
+from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.problem import Problem
 
 
 class _Prepared:
-    def __init__(self, cudnn: api.Library, problem: Problem, library: Library) -> None:
+    def __init__(self, cudnn: api.Binding, problem: Problem, library: Library) -> None:
         self.cudnn, self.problem, self.library = cudnn, problem, library
         order, dims, self.mode = rules.shape(problem)
         self.tensor, self.per_channel = cudnn.descriptors(order, problem.dtype, dims, self.mode)
@@ -38,14 +39,13 @@ class _Prepared:
         handle = self.cudnn.handle(device, self.library.stream(device))
         self.cudnn.call(f"cudnnBatchNormalization{name}", handle, self.mode, *arguments)
 
-    def forward(self, x: Array, *arguments: Array) -> None:
+    def forward(self, inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
         problem, library = self.problem, self.library
-        y, stats = arguments[-2:]
         with library.on_device(problem.device):
-            weight, bias, mean, var = (a if a is None else library.flat(a) for a in arguments[:4])
+            weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
             affine = 1.0 if weight is None else weight, 0.0 if bias is None else bias
             block, at = self._vectors(*affine, *((mean, var) if problem.frozen else (0.0, 0.0)))
-            tensors = self.tensor, library.address(x), self.tensor, library.address(y)
+            tensors = self.tensor, library.address(inputs.x), self.tensor, library.address(y)
             shared = self.one, self.zero, *tensors, self.per_channel, *at[:2]
             if problem.frozen:
                 self._call("ForwardInference", *shared, *at[2:4], self.eps)
@@ -56,13 +56,16 @@ class _Prepared:
                 self._call("ForwardTraining", *shared, 1.0, *at[2:4], self.eps, *at[4:6])
                 mean, var = block[4], block[3] * ((problem.count - 1) / problem.count)
             if stats is not None:
-                rows.fill(stats, mean, var, problem.eps, weight, bias)
+                statistics.fill(stats, mean, var, problem.eps, weight, bias)
 
-    def backward(self, x: Array, dy: Array, residual: Array, stats: Array, *rest: Array) -> None:
+    def backward(self, given: Upstream, out: Grads) -> None:
         problem, library = self.problem, self.library
-        dx, dweight, dbias = rest[2:5]
+        x, dy, stats = given.x, given.dy, given.stats
+        dx, dweight, dbias, _ = out
         with library.on_device(problem.device):
-            block, at = self._vectors(stats[rows.WEIGHT], stats[rows.MEAN], stats[rows.INVSTD])
+            block, at = self._vectors(
+                stats[statistics.WEIGHT], stats[statistics.MEAN], stats[statistics.INVSTD]
+            )
             blends = (
                 self.one,
                 self.one if "x" in problem.accumulate else self.zero,
@@ -79,11 +82,11 @@ class _Prepared:
                     flat[...] = flat + values if name in problem.accumulate else values
 
 
-def prepare(cudnn: api.Library, problem: Problem, library: Library) -> Kernel:
+def prepare(cudnn: api.Binding, problem: Problem, library: Library) -> Kernel:
     prepared = _Prepared(cudnn, problem, library)
     order, dims, mode = rules.shape(problem)
     description = (
         f"{'per-activation' if mode == api.PER_ACTIVATION else 'spatial'} mode, "
         f"{'NHWC' if order == api.NHWC else 'NCHW'} {'x'.join(map(str, dims))}"
     )
-    return Kernel(prepared.backward if problem.op == "backward" else prepared.forward, description)
+    return Kernel(prepared.forward, prepared.backward, description)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnorm.backend.cudnn import api
-from bnorm.problem import Problem
+from bnorm.definition.problem import Problem
 
 # Past these, cuDNN has answered NOT_SUPPORTED to PyTorch's and Paddle's users.
 _MOST_BATCH_TRAINING, _MOST_BATCH_INFERENCE = 880_801, 65_535

@@ -2,7 +2,7 @@
 
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
-from bnorm.problem import Problem
+from bnorm.definition.problem import Problem
 
 
 class Native(Backend):

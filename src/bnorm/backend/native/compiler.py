@@ -10,15 +10,15 @@ import gc
 import hashlib
 import os
 import threading
-from importlib import resources
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from bnorm import files, settings
-from bnorm.backend.native import host, team
+from bnorm import settings
+from bnorm.backend.native import processor, team
 from bnorm.backend.native.job import ENTRY, Spec
+from bnorm.host import files, sources
 
 _DIGEST = hashlib.sha256().digest_size
 
@@ -31,24 +31,13 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _hash_source() -> str:
-    root = resources.files("bnorm")
-    native = root / "backend" / "native"
-    paths = [root / "stats.py", *native.iterdir(), *(native / "kernels").iterdir()]
-    digest = hashlib.sha256()
-    for path in sorted(paths, key=str):
-        if path.name.endswith(".py"):
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()
-
-
-SOURCE = _hash_source()
+SOURCE = sources.digest(__name__)
 
 
 def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    triple, cpu, features = host.target()
+    triple, cpu, features = processor.target()
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
 
 
@@ -60,7 +49,7 @@ def _compile(spec: Spec) -> bytes:
     try:
         from bnorm.backend.native.kernels import entry
 
-        if _hash_source() != SOURCE:
+        if sources.digest(__name__) != SOURCE:
             raise RuntimeError("bnorm's source changed after it was imported; restart Python")
         return entry.build(spec, _machine())
     finally:
@@ -69,7 +58,7 @@ def _compile(spec: Spec) -> bytes:
 
 
 def _object_code(spec: Spec) -> bytes:
-    identity = repr((SOURCE, llvmlite.__version__, host.target(), spec)).encode()
+    identity = repr((SOURCE, llvmlite.__version__, processor.target(), spec)).encode()
     name = f"{spec.kernel}-{spec.dtype}-{hashlib.sha256(identity).hexdigest()[:24]}.bin"
     path = settings.cache_dir() / "kernels" / name
     with contextlib.suppress(OSError):

@@ -7,7 +7,8 @@ import numpy as np
 
 from bnorm.arrays import NUMPY
 from bnorm.arrays.base import Form
-from bnorm.problem import Problem
+from bnorm.definition.operands import Inputs
+from bnorm.definition.problem import Problem
 
 
 def copiers(nbytes: int, threads: int, compiled: bool = True) -> dict[str, Callable[[], object]]:
@@ -22,6 +23,6 @@ def copiers(nbytes: int, threads: int, compiled: bool = True) -> dict[str, Calla
 
         problem = Problem("infer", 1, 1, size, "float32", threads=threads, frozen=True)
         for variant in ("cached stores", "streaming stores"):
-            run = launch.prepare(problem, NUMPY, variant, copy=True).run
-            ways[variant] = functools.partial(run, source, *[None] * 5, target, None)
+            run = launch.prepare(problem, NUMPY, variant, copy=True).forward
+            ways[variant] = functools.partial(run, Inputs(source), target, None, None)
     return ways

@@ -20,7 +20,7 @@ ENTRY = "bnorm_kernel"
 
 # A kernel runs these in order. The odd ones run once per group, the even ones once per tile.
 SUM, MERGE, SUM_AGAIN, MERGE_AGAIN, MAP = range(5)
-STAGES = 5
+PHASES = 5
 # Threads share one cache line of counters for the team, and one for each seat in it.
 LINE = 8
 
@@ -54,15 +54,16 @@ class Tiling(NamedTuple):
         return self.group * (3 + 2 * self.parts)
 
 
-class Options(NamedTuple):
+class Schedule(NamedTuple):
     """The rest of what stays the same from call to call."""
 
     eps: float
+    parameter: float  # the activation's
     block: int
-    seats: int  # shares into which each stage's work is dealt
-    fused: bool  # one thread takes a group through every stage
-    first_stage: int
-    last_stage: int
+    seats: int  # shares into which each phase's work is dealt
+    by_group: bool  # one thread takes a group through every phase
+    first_phase: int
+    last_phase: int
     usual: bool  # every result that the kernel has is wanted, and is overwritten
     stream: bool
     sum_ahead: int  # how many values ahead to prefetch
@@ -79,20 +80,24 @@ class Options(NamedTuple):
     relax: int  # address of a C function that gives up the processor
 
 
-# Addresses, 0 where absent. Backward writes dx to `out` and the gradients to `weight` and `bias`.
+# Addresses, 0 where absent. Forward writes y to `out` and z to `second`.
+# Backward writes dx and dresidual to those, and the other gradients to `weight` and `bias`.
 ADDRESSES = (
-    *("x", "residual", "dy", "out", "dresidual"),
+    *("x", "residual", "dy", "out", "second"),
     *("weight", "bias", "mean", "var", "stats", "means", "scratch"),
 )
-_FIXED = Tiling._fields + Options._fields
-RECORD = np.dtype([(name, "f8" if name == "eps" else "i8") for name in ADDRESSES + _FIXED])
+_FIXED = Tiling._fields + Schedule._fields
+_REAL = ("eps", "parameter")
+RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in ADDRESSES + _FIXED])
 
 pack_addresses = struct.Struct(f"{len(ADDRESSES)}q").pack
 
 
-def pack_fixed(tiling: Tiling, options: Options) -> bytes:
+def pack_fixed(tiling: Tiling, schedule: Schedule) -> bytes:
     """The end of the record. Each call puts its addresses in front."""
-    return struct.pack("".join("d" if name == "eps" else "q" for name in _FIXED), *tiling, *options)
+    return struct.pack(
+        "".join("d" if name in _REAL else "q" for name in _FIXED), *tiling, *schedule
+    )
 
 
 # The job of the one kernel that is not a batch normalization: the update of running statistics.
@@ -104,8 +109,9 @@ pack_blend = struct.Struct(f"{len(_BLEND)}q2d").pack
 class Spec(NamedTuple):
     """What is fixed at compile time. Shape and layout are not, so a new shape compiles nothing."""
 
-    # forward, apply (with given statistics), backward, backward_from_output, copy or blend
+    # forward, apply (with given statistics), backward, copy or blend
     kernel: str
     dtype: str = "float64"
     activation: str | None = None
     residual: bool = False
+    with_z: bool = False  # apply writes z beside y; backward reads a gate in the residual's place

@@ -5,9 +5,10 @@ import numpy as np
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.arrays.base import ITEMSIZES, no_memory
 from bnorm.backend.base import DEFAULT, Kernel
-from bnorm.backend.native import compiler, host, job, team
+from bnorm.backend.native import compiler, job, processor, team
 from bnorm.backend.native.tiling import tile, tile_in_order
-from bnorm.problem import Problem
+from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.problem import Problem, thread_count
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
@@ -21,15 +22,15 @@ CROWDED = 0.55
 
 
 def _spec(problem: Problem) -> job.Spec:
+    dtype, activation = problem.dtype, problem.activation_name
     if problem.op != "backward":
         kernel = "apply" if problem.frozen else "forward"
-        return job.Spec(kernel, problem.dtype, problem.activation, problem.residual)
-    kernel = "backward_from_output" if problem.from_output else "backward"
-    needs_residual = problem.residual and problem.activation is not None
-    return job.Spec(kernel, problem.dtype, problem.activation, needs_residual)
+        return job.Spec(kernel, dtype, activation, problem.residual, problem.stage == "apply")
+    needs_residual = problem.residual and activation is not None
+    return job.Spec("backward", dtype, activation, needs_residual, problem.gated)
 
 
-def _stages(problem: Problem) -> tuple[int, int]:
+def _phases(problem: Problem) -> tuple[int, int]:
     if problem.op == "backward":
         sums, maps = problem.needs_gradient_sums, bool(problem.needs & {"x", "residual"})
     else:
@@ -43,7 +44,7 @@ def _streams(problem: Problem, tiling: job.Tiling) -> bool:
     It loses several times over on short runs that end inside both a vector and a cache line.
     """
     tensors = (2 + problem.residual) * (1 if problem.op == "infer" else 2)
-    crowded = tensors * problem.nbytes >= CROWDED * host.last_cache()
+    crowded = tensors * problem.nbytes >= CROWDED * processor.last_cache()
     run = tiling.piece if tiling.planar else tiling.group * tiling.inner * tiling.fold
     step = tiling.inner if tiling.planar else tiling.stride
     itemsize = ITEMSIZES[problem.dtype]
@@ -51,17 +52,17 @@ def _streams(problem: Problem, tiling: job.Tiling) -> bool:
     return crowded and (run % unit == step % unit == 0 or run * itemsize >= 2048)
 
 
-def _options(problem: Problem, tiling: job.Tiling, variant: str) -> job.Options:
+def _schedule(problem: Problem, tiling: job.Tiling, variant: str) -> job.Schedule:
     itemsize = ITEMSIZES[problem.dtype]
     most = min(problem.nbytes // BYTES_PER_THREAD, tiling.groups * tiling.parts)
     seats = 1 if variant == "one thread" else max(min(problem.threads, most), 1)
-    first, last = _stages(problem)
+    first, last = _phases(problem)
 
-    # Taking a group through every stage finds it still in the cache for the second pass, but
+    # Taking a group through every phase finds it still in the cache for the second pass, but
     # there must be groups enough to keep the threads level.
     level = tiling.groups % seats == 0 or tiling.groups >= 8 * seats
     fits = tiling.block <= job.LOCAL_BLOCK
-    fused = fits and (tiling.parts == 1 or (level and first == job.SUM))
+    by_group = fits and (tiling.parts == 1 or (level and first == job.SUM))
 
     stream = {"streaming stores": True, "cached stores": False}.get(
         variant, _streams(problem, tiling)
@@ -77,8 +78,8 @@ def _options(problem: Problem, tiling: job.Tiling, variant: str) -> job.Options:
         sum_ahead = stride if tiling.inner <= 16 * near and tiling.rows > 1 else 2 * near
         map_ahead = near if first == job.MAP else sum_ahead
         # Each thread would hold two groups of two tensors, and may count on half of the cache.
-        has_room = 8 * seats * (problem.nbytes // tiling.groups) <= host.last_cache()
-        if stream and fused and first == job.SUM and has_room:
+        has_room = 8 * seats * (problem.nbytes // tiling.groups) <= processor.last_cache()
+        if stream and by_group and first == job.SUM and has_room:
             # Fetch the next group while this one is written, so memory works in both directions.
             map_ahead = tiling.group * tiling.inner
     tensors = {"x", "residual"}
@@ -86,13 +87,14 @@ def _options(problem: Problem, tiling: job.Tiling, variant: str) -> job.Options:
         problem.needs & tensors == (tensors if _spec(problem).residual else {"x"})
         and not (problem.frozen or problem.accumulate & tensors)
     )
-    return job.Options(
+    return job.Schedule(
         eps=problem.eps,
+        parameter=problem.activation.parameter if problem.activation else 0.0,
         block=tiling.block,
         seats=seats,
-        fused=fused,
-        first_stage=first,
-        last_stage=last,
+        by_group=by_group,
+        first_phase=first,
+        last_phase=last,
         usual=usual,
         stream=stream and usual,
         sum_ahead=sum_ahead,
@@ -110,26 +112,26 @@ def _options(problem: Problem, tiling: job.Tiling, variant: str) -> job.Options:
     )
 
 
-def _describe(tiling: job.Tiling, options: job.Options) -> str:
+def _describe(tiling: job.Tiling, schedule: job.Schedule) -> str:
     return (
         f"{'planes' if tiling.planar else 'columns'} in {tiling.groups} x {tiling.parts} tiles, "
-        f"{'group by group' if options.fused else 'stage by stage'}, "
-        f"{options.seats} thread{'s' * (options.seats > 1)}, "
-        f"{'streaming' if options.stream else 'cached'} stores"
+        f"{'group by group' if schedule.by_group else 'stage by stage'}, "
+        f"{thread_count(schedule.seats)}, "
+        f"{'streaming' if schedule.stream else 'cached'} stores"
     )
 
 
 def prepare(problem: Problem, library: Library, variant: str, copy: bool = False) -> Kernel:
-    cut = tile if _stages(problem)[0] == job.SUM else tile_in_order
+    cut = tile if _phases(problem)[0] == job.SUM else tile_in_order
     tiling = cut(*problem.shape, ITEMSIZES[problem.dtype])
-    options = _options(problem, tiling, variant)
+    schedule = _schedule(problem, tiling, variant)
     function = compiler.load(_spec(problem)._replace(kernel="copy") if copy else _spec(problem))
-    fixed, pack, seats = job.pack_fixed(tiling, options), job.pack_addresses, options.seats
+    fixed, pack, seats = job.pack_fixed(tiling, schedule), job.pack_addresses, schedule.seats
     at, host_at = library.raw_address, NUMPY.address
 
     counters = job.LINE * (seats + 1)
-    shared_sums = not options.fused and options.first_stage == job.SUM
-    scratch_size = counters + shared_sums * tiling.groups * tiling.block
+    shared_sums = not schedule.by_group and schedule.first_phase == job.SUM
+    scratch_size = counters + (tiling.groups * tiling.block if shared_sums else 0)
     is_simple = seats == 1 and not shared_sums
 
     def with_scratch(addresses: tuple[int, ...]) -> None:
@@ -142,22 +144,14 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
             team.run(function, record, seats)
 
     # Both are written out, since a loop here would show in the cost of a small call.
-    def forward(
-        x: Array,
-        weight: Array,
-        bias: Array,
-        mean: Array,
-        var: Array,
-        residual: Array,
-        y: Array,
-        stats: Array,
-    ) -> None:
+    def forward(inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
+        x, weight, bias, mean, var, residual = inputs
         addresses = (
             at(x) or no_memory(),
             0 if residual is None else at(residual) or no_memory(),
             0,
             0 if y is None else at(y) or no_memory(),
-            0,
+            0 if z is None else at(z) or no_memory(),
             0 if weight is None else at(weight) or no_memory(),
             0 if bias is None else at(bias) or no_memory(),
             0 if mean is None else at(mean) or no_memory(),
@@ -170,18 +164,9 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         else:
             with_scratch(addresses)
 
-    def backward(
-        x: Array,
-        dy: Array,
-        residual: Array,
-        stats: Array,
-        mask: Array,
-        means: Array,
-        dx: Array,
-        dweight: Array,
-        dbias: Array,
-        dresidual: Array,
-    ) -> None:
+    def backward(given: Upstream, out: Grads) -> None:
+        x, dy, residual, stats, _, means = given
+        dx, dweight, dbias, dresidual = out
         addresses = (
             at(x) or no_memory(),
             0 if residual is None else at(residual) or no_memory(),
@@ -200,5 +185,4 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         else:
             with_scratch(addresses)
 
-    run = backward if problem.op == "backward" else forward
-    return Kernel(run, _describe(tiling, options), len(fixed))
+    return Kernel(forward, backward, _describe(tiling, schedule), len(fixed))

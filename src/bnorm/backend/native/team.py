@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from bnorm import process
+from bnorm.host import process
 
 Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 

@@ -2,16 +2,25 @@
 
 import numpy as np
 
-from bnorm import process
-from bnorm import stats as rows
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
 from bnorm.backend.onednn import api, primitive
 from bnorm.backend.reference import store
-from bnorm.problem import Problem
+from bnorm.definition import statistics
+from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.problem import Problem
+from bnorm.host import process
 
-_FORWARD_VECTORS = (api.MEAN, api.VARIANCE, api.SCALE, api.SHIFT)
-_BACKWARD_VECTORS = (api.MEAN, api.VARIANCE, api.SCALE, api.DIFF_SCALE, api.DIFF_SHIFT)
+_FORWARD_TENSORS: tuple[int, ...] = (api.SRC, api.DST)
+_BACKWARD_TENSORS: tuple[int, ...] = (api.SRC, api.DIFF_DST, api.DIFF_SRC)
+_FORWARD_VECTORS: tuple[int, ...] = (api.MEAN, api.VARIANCE, api.SCALE, api.SHIFT)
+_BACKWARD_VECTORS: tuple[int, ...] = (
+    api.MEAN,
+    api.VARIANCE,
+    api.SCALE,
+    api.DIFF_SCALE,
+    api.DIFF_SHIFT,
+)
 # Its kernels index with 32-bit integers in places.
 _MOST_VALUES = 2**31 - 1
 
@@ -23,44 +32,41 @@ def _vectors(names: tuple[int, ...], channels: int) -> tuple[np.ndarray, dict[in
     return block[:, :channels], {name: start + row * pitch for row, name in enumerate(names)}
 
 
-def _forward(dnnl: api.Library, problem: Problem, library: Library) -> Kernel:
-    prepared = primitive.Primitive(dnnl, problem, (api.SRC, api.DST, *_FORWARD_VECTORS))
+def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
+    if problem.op == "backward":
+        tensors, vectors = _BACKWARD_TENSORS, _BACKWARD_VECTORS
+    else:
+        tensors, vectors = _FORWARD_TENSORS, _FORWARD_VECTORS
+    prepared = primitive.Primitive(dnnl, problem, (*tensors, *vectors))
 
     @np.errstate(all="ignore")
-    def run(x: Array, *arguments: Array) -> Array:
-        weight, bias, mean, var = (a if a is None else library.flat(a) for a in arguments[:4])
-        y, stats = arguments[-2:]
-        block, addresses = _vectors(_FORWARD_VECTORS, problem.channels)
+    def forward(inputs: Inputs, y: Array, z: Array, stats: Array) -> Array:
+        weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
+        block, addresses = _vectors(vectors, problem.channels)
         for row, values, default in zip(
             block, (mean, var, weight, bias), (0, 1, 1, 0), strict=True
         ):
             row[...] = default if values is None else values
-        mask = np.empty(prepared.mask_bytes, np.uint8) if prepared.mask_bytes else None
-        prepared.run({api.SRC: library.address(x), api.DST: library.address(y), **addresses}, mask)
+        addresses.update(zip(tensors, map(library.address, (inputs.x, y)), strict=True))
+        size = prepared.workspace_bytes
+        workspace = np.empty(size, np.uint8) if size else None
+        prepared.run(addresses, workspace)
         if stats is not None:
             mean, var = (mean, var) if problem.frozen else block[:2]
-            rows.fill(stats, mean, var, problem.eps, weight, bias)
-        return mask
-
-    return Kernel(run, prepared.name, prepared.scratch_bytes)
-
-
-def _backward(dnnl: api.Library, problem: Problem, library: Library) -> Kernel:
-    tensors = (api.SRC, api.DIFF_DST, api.DIFF_SRC)
-    prepared = primitive.Primitive(dnnl, problem, (*tensors, *_BACKWARD_VECTORS))
+            statistics.fill(stats, mean, var, problem.eps, weight, bias)
+        return workspace
 
     @np.errstate(all="ignore")
-    def run(x: Array, dy: Array, residual: Array, stats: Array, mask: Array, *rest: Array) -> None:
-        _, dx, dweight, dbias, _ = rest
-        block, addresses = _vectors(_BACKWARD_VECTORS, problem.channels)
-        block[0], block[1], block[2] = stats[rows.MEAN], stats[rows.VAR], stats[rows.WEIGHT]
-        addresses.update(zip(tensors, map(library.address, (x, dy, dx)), strict=True))
-        prepared.run(addresses, mask)
-        for name, target, values in (("weight", dweight, block[3]), ("bias", dbias, block[4])):
-            if target is not None:
+    def backward(given: Upstream, out: Grads) -> None:
+        block, addresses = _vectors(vectors, problem.channels)
+        block[:3] = given.stats[[statistics.MEAN, statistics.VAR, statistics.WEIGHT]]
+        addresses.update(zip(tensors, map(library.address, (*given[:2], out.x)), strict=True))
+        prepared.run(addresses, given.workspace)
+        for name, values in (("weight", block[3]), ("bias", block[4])):
+            if (target := getattr(out, name)) is not None:
                 store(library.flat(target), values, add=name in problem.accumulate)
 
-    return Kernel(run, prepared.name, prepared.scratch_bytes)
+    return Kernel(forward, backward, prepared.name, prepared.scratch_bytes)
 
 
 class OneDnn(Backend):
@@ -72,7 +78,7 @@ class OneDnn(Backend):
         stages=False,
     )
     needs_check = True
-    _dnnl: api.Library
+    _dnnl: api.Binding
 
     def load(self) -> str:
         self._dnnl = api.load()
@@ -85,7 +91,7 @@ class OneDnn(Backend):
                 found.append("the gradient of x is not needed; it always writes one")
             if "x" in problem.accumulate:
                 found.append("the gradient of x is to be added to; it can only overwrite")
-            if problem.activation == "relu" and problem.forward_backend != self.name:
+            if problem.activation and problem.forward_backend != self.name:
                 found.append(
                     f"forward ran on {problem.forward_backend or 'a graph'}; "
                     "it needs its own ReLU mask"
@@ -104,7 +110,7 @@ class OneDnn(Backend):
         return found
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        return (_backward if problem.op == "backward" else _forward)(self._dnnl, problem, library)
+        return _prepare(self._dnnl, problem, library)
 
 
 BACKEND = OneDnn()

@@ -11,9 +11,10 @@ from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, 
 from pathlib import Path
 from typing import Any
 
-from bnorm import process, settings
+from bnorm import settings
 from bnorm.backend import loader
 from bnorm.errors import Error
+from bnorm.host import process
 
 FORWARD_TRAINING, FORWARD_INFERENCE, BACKWARD = 64, 96, 128
 USE_GLOBAL_STATS, USE_SCALE, USE_SHIFT, FUSE_RELU = 0x1, 0x2, 0x4, 0x8
@@ -93,7 +94,7 @@ class Handle(c_void_p):
     """One of oneDNN's objects. It is destroyed when Python lets go of it."""
 
 
-class Library:
+class Binding:
     def __init__(self, path: Path | str) -> None:
         dll = ctypes.CDLL(str(path))
         version = loader.declare(dll, "dnnl_version", POINTER(_Version), ())().contents
@@ -185,6 +186,6 @@ def _candidates() -> Iterator[Path | str]:
     yield from names
 
 
-def load() -> Library:
+def load() -> Binding:
     absent = "oneDNN is not installed; install bnorm's onednn extra, or set BNORM_ONEDNN_LIBRARY"
-    return loader.first_usable(_candidates(), Library, absent)
+    return loader.first_usable(_candidates(), Binding, absent)

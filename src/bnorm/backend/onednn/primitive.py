@@ -5,17 +5,21 @@ import numpy as np
 from bnorm.arrays import NUMPY
 from bnorm.arrays.base import Form
 from bnorm.backend.onednn import api
-from bnorm.problem import Problem
+from bnorm.definition.problem import Problem
 
 _PER_CHANNEL = (api.MEAN, api.VARIANCE, api.SCALE, api.SHIFT, api.DIFF_SCALE, api.DIFF_SHIFT)
 
 
 def _flags(problem: Problem) -> int:
     flags = api.USE_SCALE | api.USE_SHIFT
-    return flags | api.USE_GLOBAL_STATS * problem.frozen | api.FUSE_RELU * bool(problem.activation)
+    if problem.frozen:
+        flags |= api.USE_GLOBAL_STATS
+    if problem.activation:
+        flags |= api.FUSE_RELU
+    return flags
 
 
-def _tensor(dnnl: api.Library, problem: Problem) -> api.Handle:
+def _tensor(dnnl: api.Binding, problem: Problem) -> api.Handle:
     # Never above rank 4: oneDNN accepts rank 6 and gets it wrong. Channels-last goes as (N, C),
     # since (N, C, 1, 1) would read as channels-first and miss the vector kernels.
     outer, channels, inner = problem.shape
@@ -24,7 +28,7 @@ def _tensor(dnnl: api.Library, problem: Problem) -> api.Handle:
     return dnnl.describe((outer, channels, inner), (channels * inner, inner, 1), problem.dtype)
 
 
-def descriptor(dnnl: api.Library, problem: Problem) -> api.Handle:
+def descriptor(dnnl: api.Binding, problem: Problem) -> api.Handle:
     """Raises `api.UnimplementedError` if oneDNN has no kernel for it here."""
     tensor, options = _tensor(dnnl, problem), (problem.eps, _flags(problem))
     kind = api.FORWARD_INFERENCE if problem.op == "infer" else api.FORWARD_TRAINING
@@ -51,7 +55,7 @@ def descriptor(dnnl: api.Library, problem: Problem) -> api.Handle:
 class _Lane:
     """What one call at a time may use: a stream, a scratchpad and an object for each argument."""
 
-    def __init__(self, dnnl: api.Library, layouts: dict[int, object], scratch_bytes: int) -> None:
+    def __init__(self, dnnl: api.Binding, layouts: dict[int, object], scratch_bytes: int) -> None:
         self.stream = dnnl.stream()
         self.scratch = (
             NUMPY.allocator(Form((max(scratch_bytes, 1 << 16),), (1,), "uint8"), "cpu")(None)
@@ -72,7 +76,7 @@ class _Lane:
 
 
 class Primitive:
-    def __init__(self, dnnl: api.Library, problem: Problem, arguments: tuple[int, ...]) -> None:
+    def __init__(self, dnnl: api.Binding, problem: Problem, arguments: tuple[int, ...]) -> None:
         self._dnnl, self._threads = dnnl, problem.threads
         self._descriptor = descriptor(dnnl, problem)
         with dnnl.threads(problem.threads):
@@ -83,20 +87,20 @@ class Primitive:
         self._layouts: dict[int, object] = {
             name: vector if name in _PER_CHANNEL else tensor for name in arguments
         }
-        workspace, self.mask_bytes = dnnl.extra_memory(self._descriptor, api.QUERY_WORKSPACE)
+        workspace, self.workspace_bytes = dnnl.extra_memory(self._descriptor, api.QUERY_WORKSPACE)
         scratchpad, self.scratch_bytes = dnnl.extra_memory(self._descriptor, api.QUERY_SCRATCHPAD)
-        if self.mask_bytes:
+        if self.workspace_bytes:
             self._layouts[api.WORKSPACE] = workspace
         if self.scratch_bytes:
             self._layouts[api.SCRATCHPAD] = scratchpad
         self._idle = [_Lane(dnnl, self._layouts, self.scratch_bytes)]
 
-    def run(self, addresses: dict[int, int], mask: np.ndarray | None) -> None:
+    def run(self, addresses: dict[int, int], workspace: np.ndarray | None) -> None:
         dnnl = self._dnnl
-        if self.mask_bytes:
-            assert mask is not None
-            assert mask.nbytes == self.mask_bytes
-            addresses[api.WORKSPACE] = NUMPY.address(mask)
+        if self.workspace_bytes:
+            assert workspace is not None
+            assert workspace.nbytes == self.workspace_bytes
+            addresses[api.WORKSPACE] = NUMPY.address(workspace)
         try:
             lane = self._idle.pop()
         except IndexError:

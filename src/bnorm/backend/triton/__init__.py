@@ -5,7 +5,7 @@ import os
 
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, NotInstalledError, Support
-from bnorm.problem import Problem
+from bnorm.definition.problem import Problem
 
 
 def _is_interpreted() -> bool:

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 import triton
 
-from bnorm import stats as rows
 from bnorm.arrays import Array, Library
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.backend.base import Kernel
-from bnorm.backend.triton import kernels
-from bnorm.problem import Problem
+from bnorm.backend.triton.kernels import activations, backward, forward
+from bnorm.definition import statistics
+from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.problem import Problem
 
 # These follow from the cards' published limits, and have not been tuned on one. A tile gives each
 # of 256 threads eight values, whose two float64 sums take 32 registers.
@@ -76,6 +77,11 @@ class _Prepared:
         self.problem, self.library, self.interpreted = problem, library, interpreted
         self.grid = grid(*problem.shape)
         self.tiled = self.grid._asdict()
+        name, parameter = problem.activation or ("identity", 0.0)
+        self.activated = self.tiled | {
+            "ACTIVATION": getattr(activations, name),
+            "parameter": parameter,
+        }
         splits = triton.next_power_of_2(self.grid.splits)
         width = min(triton.next_power_of_2(problem.channels), max(_TILE // splits, 1))
         self.mergers = triton.cdiv(problem.channels, width)
@@ -102,17 +108,17 @@ class _Prepared:
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
-    def forward(self, x: Array, *arguments: Array) -> None:
+    def forward(self, inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
         problem, programs = self.problem, self.grid.programs
-        *per_channel, residual, y, stats = arguments
+        x, *per_channel, residual = inputs
         with self._callers_stream():
-            stats, partial = self._block(rows.ROWS) if stats is None else stats, None
+            stats, partial = self._block(statistics.ROWS) if stats is None else stats, None
             if not problem.frozen:
                 partial = self._block(2 * self.grid.splits)
-                queue(kernels.moment_sums, programs, x, partial, **self.tiled)
+                queue(forward.moment_sums, programs, x, partial, **self.tiled)
             (eps_bits,) = struct.unpack("q", struct.pack("d", problem.eps))
             queue(
-                kernels.fill_stats,
+                forward.fill_stats,
                 self.mergers,
                 x,
                 partial,
@@ -123,40 +129,19 @@ class _Prepared:
                 eps_bits=eps_bits,
             )
             if y is not None:
-                queue(
-                    kernels.apply,
-                    programs,
-                    x,
-                    residual,
-                    y,
-                    stats,
-                    **self.tiled,
-                    ACTIVATION=problem.activation,
-                )
+                queue(forward.apply, programs, x, residual, y, z, stats, **self.activated)
 
-    def backward(
-        self,
-        x: Array,
-        dy: Array,
-        residual: Array,
-        stats: Array,
-        mask: Array,
-        means: Array,
-        *gradients: Array,
-    ) -> None:
+    def backward(self, given: Upstream, out: Grads) -> None:
         problem, programs, adds = self.problem, self.grid.programs, self.problem.accumulate
-        dx, dweight, dbias, dresidual = gradients
-        inputs = x, dy, residual, stats
-        options = self.tiled | {
-            "ACTIVATION": problem.activation,
-            "FROM_OUTPUT": problem.from_output,
-        }
+        dx, dweight, dbias, dresidual = out
+        inputs, stats, means = given[:4], given.stats, given.means
+        options = self.activated | {"GATED": problem.gated}
         with self._callers_stream():
             if problem.needs_gradient_sums:
                 partial, own_means = self._block(2 * self.grid.splits), self._block(2)
-                queue(kernels.gradient_sums, programs, *inputs, partial, **options)
+                queue(backward.gradient_sums, programs, *inputs, partial, **options)
                 queue(
-                    kernels.parameter_gradients,
+                    backward.parameter_gradients,
                     self.mergers,
                     partial,
                     stats,
@@ -170,7 +155,7 @@ class _Prepared:
                 means = own_means if means is None and not problem.frozen else means
             if dx is not None or dresidual is not None:
                 queue(
-                    kernels.input_gradient,
+                    backward.input_gradient,
                     programs,
                     *inputs,
                     means,
@@ -185,8 +170,7 @@ class _Prepared:
 def prepare(problem: Problem, library: Library, interpreted: bool) -> Kernel:
     prepared = _Prepared(problem, library, interpreted)
     cut = prepared.grid
-    description = (
-        f"{cut.programs} programs on {cut.ROWS} x {cut.COLUMNS} tiles"
-        + ", interpreted" * interpreted
-    )
-    return Kernel(prepared.backward if problem.op == "backward" else prepared.forward, description)
+    description = f"{cut.programs} programs on {cut.ROWS} x {cut.COLUMNS} tiles"
+    if interpreted:
+        description += ", interpreted"
+    return Kernel(prepared.forward, prepared.backward, description)

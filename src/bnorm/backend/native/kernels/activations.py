@@ -1,99 +1,79 @@
-"""Each activation of z, and the gradient that it passes back. NaN goes through them all."""
+"""A formula for each row of the table of activations. NaN goes through them all.
+
+A formula takes z, dy and the activation's parameter, and gives y and the gradient at z. Each kernel
+uses one of the two, and LLVM drops the other.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
+from bnorm.backend.native.kernels import series
 from bnorm.backend.native.kernels.pipeline import inline
-from bnorm.backend.native.kernels.vectors import (
-    Formula,
-    Vec,
-    fma,
-    if_at_most,
-    if_below,
-    like,
-    power_of_two,
-)
-
-# ln 2 in two parts. The first has nine bits, so its product with an exponent is exact.
-_LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
-
-
-class Activation(NamedTuple):
-    apply: Formula
-    backward: Formula
+from bnorm.backend.native.kernels.vectors import Formula, Vec, fma, if_at_most, if_below
 
 
 @inline
-def _identity(z: Vec) -> Vec:
-    return z
+def _identity(z: Vec, dy: Vec, parameter: float) -> tuple[Vec, Vec]:
+    return z, dy
 
 
 @inline
-def _identity_backward(z: Vec, dy: Vec) -> Vec:
-    return dy
+def _relu(z: Vec, dy: Vec, parameter: float) -> tuple[Vec, Vec]:
+    return if_below(z, 0, 0, z), if_at_most(z, 0, 0, dy)
 
 
 @inline
-def _relu(z: Vec) -> Vec:
-    return if_below(z, 0, 0, z)
-
-
-@inline
-def _relu_backward(z: Vec, dy: Vec) -> Vec:
-    return if_at_most(z, 0, 0, dy)
-
-
-@inline
-def _relu6(z: Vec) -> Vec:
+def _relu6(z: Vec, dy: Vec, parameter: float) -> tuple[Vec, Vec]:
     positive = if_below(z, 0, 0, z)
-    return if_below(6, positive, 6, positive)
+    return if_below(6, positive, 6, positive), if_at_most(6, z, 0, if_at_most(z, 0, 0, dy))
 
 
 @inline
-def _relu6_backward(z: Vec, dy: Vec) -> Vec:
-    return if_at_most(6, z, 0, if_at_most(z, 0, 0, dy))
+def _leaky_relu(z: Vec, dy: Vec, slope: float) -> tuple[Vec, Vec]:
+    return if_below(z, 0, z * slope, z), if_at_most(z, 0, dy * slope, dy)
 
 
-def _silu(double: bool) -> Activation:
-    # The series' first dropped term is under 2e-7 in float32, and 1e-14 in float64.
-    mantissa, bias, degree = (52, 1023, 11) if double else (23, 127, 6)
-    series = tuple(1 / math.factorial(power) for power in range(degree, -1, -1))
-    # Adding this rounds to a whole number, and leaves it in the low bits as an exponent field.
-    magic = 1.5 * 2.0**mantissa + bias
-    lowest, highest = (2 - bias) * math.log(2), (bias + 1) * math.log(2)
+@inline
+def _hardswish(z: Vec, dy: Vec, parameter: float) -> tuple[Vec, Vec]:
+    ramp = fma(z, 1 / 6, 0.5)
+    y = z * if_at_most(3, z, 1, if_at_most(z, -3, 0, ramp))
+    return y, if_at_most(3, z, dy, if_at_most(z, -3, 0, dy * fma(z, 1 / 3, 0.5)))
 
-    @inline
-    def sigmoid(z: Vec) -> Vec:
-        # exp(t) = 2^n exp(r), with n = round(t / ln 2). At `highest`, 2^n is infinity.
-        t = 0 - z
-        t = if_below(t, lowest, lowest, t)
-        t = if_below(highest, t, highest, t)
-        biased = fma(t, 1 / math.log(2), magic)
-        n = biased - magic
-        r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, t))
-        exp_r = like(series[0], r)
-        for power in range(1, degree + 1):
-            exp_r = fma(exp_r, r, series[power])
-        return 1 / fma(exp_r, power_of_two(biased), 1)
+
+def _silu(dtype: str) -> Formula:
+    exp_parts = series.exp_parts(dtype)
 
     @inline
-    def apply(z: Vec) -> Vec:
-        return z * sigmoid(z)
+    def silu(z: Vec, dy: Vec, parameter: float) -> tuple[Vec, Vec]:
+        fraction, power = exp_parts(0 - z)
+        sigmoid = 1 / fma(fraction, power, 1)
+        return z * sigmoid, dy * sigmoid * fma(z, 1 - sigmoid, 1)
+
+    return silu
+
+
+def _gelu(dtype: str) -> Formula:
+    normal_tail, peak = series.normal_tail(dtype), 1 / math.sqrt(2 * math.pi)
 
     @inline
-    def backward(z: Vec, dy: Vec) -> Vec:
-        s = sigmoid(z)
-        return dy * s * fma(z, 1 - s, 1)
+    def gelu(z: Vec, dy: Vec, parameter: float) -> tuple[Vec, Vec]:
+        bell, tail = normal_tail(if_below(z, 0, 0 - z, z))
+        below = if_below(z, 0, tail, 1 - tail)
+        return z * below, dy * fma(z * peak, bell, below)
 
-    return Activation(apply, backward)
+    return gelu
 
 
-def activation(name: str | None, dtype: str) -> Activation:
-    if name == "silu":
-        return _silu(dtype == "float64")
-    return {
-        None: Activation(_identity, _identity_backward),
-        "relu": Activation(_relu, _relu_backward),
-        "relu6": Activation(_relu6, _relu6_backward),
-    }[name]
+_FORMULAS: dict[str | None, Callable[[str], Formula]] = {
+    None: lambda dtype: _identity,
+    "relu": lambda dtype: _relu,
+    "relu6": lambda dtype: _relu6,
+    "silu": _silu,
+    "leaky_relu": lambda dtype: _leaky_relu,
+    "hardswish": lambda dtype: _hardswish,
+    "gelu": _gelu,
+}
+
+
+def formula(name: str | None, dtype: str) -> Formula:
+    return _FORMULAS[name](dtype)

@@ -10,7 +10,7 @@ computed again with forward's own operations, so the two agree on which side of 
 import math
 
 from bnorm.backend.native.job import MAP, Spec
-from bnorm.backend.native.kernels.activations import activation
+from bnorm.backend.native.kernels.activations import formula
 from bnorm.backend.native.kernels.forward import TINY, from_stats
 from bnorm.backend.native.kernels.memory import (
     doubles,
@@ -21,13 +21,13 @@ from bnorm.backend.native.kernels.memory import (
     rounded,
     write,
 )
+from bnorm.backend.native.kernels.phases import Recipe
 from bnorm.backend.native.kernels.pipeline import inline
 from bnorm.backend.native.kernels.scalars import finite, sqrt
-from bnorm.backend.native.kernels.stages import Recipe
 from bnorm.backend.native.kernels.sweeps import GENERAL, put
 from bnorm.backend.native.kernels.tiles import Tensors
 from bnorm.backend.native.kernels.vectors import Job, Pointer, Vec, fma, like
-from bnorm.stats import INVSTD, MEAN, VAR
+from bnorm.definition.statistics import INVSTD, MEAN, VAR
 
 # Beside 2^48 times a value, float64 moves in steps of a sixteenth of that value.
 _COARSE = 2.0**48
@@ -81,7 +81,7 @@ def _coefficients(
     if job.means:
         given = doubles(job.means)
         mean_g, mean_g_xhat = given[channel], given[channels + channel]
-    elif job.first_stage != MAP:
+    elif job.first_phase != MAP:
         count = job.outer * job.inner
         mean_g, mean_g_xhat = totals[0] / count, totals[job.group] / count
     slope = -mean_g_xhat * stats[INVSTD * channels + channel]
@@ -90,26 +90,25 @@ def _coefficients(
 
 
 def recipe(spec: Spec) -> Recipe:
-    through_activation = activation(spec.activation, spec.dtype).backward
-    has_residual = spec.residual
-    # For relu and relu6, y tells as much as z does. It then stands in the residual's place.
-    gate_on_output = spec.kernel == "backward_from_output"
+    activate = formula(spec.activation, spec.dtype)
+    has_residual, gated = spec.residual, spec.with_z
 
     @inline
     def fetch(t: Tensors, i: int) -> None:
         prefetch(t.x, i)
         prefetch(t.dy, i)
-        if has_residual:
+        if has_residual or gated:
             prefetch(t.residual, i)
 
     @inline
     def upstream(t: Tensors, k: Vec, i: int, n: int, x: Vec) -> Vec:
         centre, scale, shift, _, _ = k
         z = fma(x - centre, scale, shift)
-        if has_residual:
-            residual = load(t.residual, i, n)
-            z = residual if gate_on_output else z + residual
-        return through_activation(z, load(t.dy, i, n))
+        if gated:
+            z = load(t.residual, i, n)
+        elif has_residual:
+            z += load(t.residual, i, n)
+        return activate(z, load(t.dy, i, n), t.parameter)[1]
 
     @inline
     def terms(t: Tensors, k: Vec, i: int, n: int, zero: Vec) -> tuple[Vec, Vec]:
@@ -121,8 +120,8 @@ def recipe(spec: Spec) -> Recipe:
         centre, scale, _, offset, slope = k
         x = load(t.x, i, n)
         g = upstream(t, k, i, n, x)
-        if present(t.dresidual) if mode == GENERAL else has_residual:
-            put(t.dresidual, i, n, g, t.add_dresidual, mode)
+        if present(t.second) if mode == GENERAL else has_residual:
+            put(t.second, i, n, g, t.add_second, mode)
         if mode != GENERAL or present(t.out):
             # Not a slope of zero for frozen statistics: an infinite x must not reach dx.
             frozen = mode == GENERAL and t.frozen

@@ -4,7 +4,7 @@ import llvmlite.binding as llvm
 import numba
 
 from bnorm.backend.native.job import BLEND_RECORD, ENTRY, RECORD, Spec
-from bnorm.backend.native.kernels import backward, blend, driver, forward, stages
+from bnorm.backend.native.kernels import backward, blend, driver, forward, phases
 
 # Numba's convention puts a place for the result and one for an exception before the arguments.
 _WRAPPER = """
@@ -23,8 +23,8 @@ def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
     if spec.kernel == "blend":
         run, record = blend.run, BLEND_RECORD
     else:
-        source = backward if spec.kernel.startswith("backward") else forward
-        step = stages.stepper(source.recipe(spec), spec.dtype)
+        source = backward if spec.kernel == "backward" else forward
+        step = phases.stepper(source.recipe(spec), spec.dtype)
         run, record = driver.assemble(step, spec.dtype), RECORD
     run.compile((numba.from_dtype(record),))
     (compiled,) = run.overloads.values()

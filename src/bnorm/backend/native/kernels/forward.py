@@ -8,15 +8,15 @@ float64 about the mean just found.
 import math
 
 from bnorm.backend.native.job import Spec
-from bnorm.backend.native.kernels.activations import activation
+from bnorm.backend.native.kernels.activations import formula
 from bnorm.backend.native.kernels.memory import doubles, item, load, prefetch, read, rounded
+from bnorm.backend.native.kernels.phases import Recipe
 from bnorm.backend.native.kernels.pipeline import inline
 from bnorm.backend.native.kernels.scalars import finite, larger, smaller, sqrt
-from bnorm.backend.native.kernels.stages import Recipe
 from bnorm.backend.native.kernels.sweeps import put
 from bnorm.backend.native.kernels.tiles import Tensors
 from bnorm.backend.native.kernels.vectors import Job, Pointer, Vec, fma, like
-from bnorm.stats import BIAS, INVSTD, MEAN, VAR, WEIGHT
+from bnorm.definition.statistics import BIAS, INVSTD, MEAN, VAR, WEIGHT
 
 _SAMPLES = 8
 # var = E[d^2] - E[d]^2 multiplies the sums' error by up to 1 + 3 E[d]^2 / var. At 4 that is 13,
@@ -122,8 +122,8 @@ def _copy(t: Tensors, k: Vec, i: int, n: int, mode: int) -> None:
 def recipe(spec: Spec) -> Recipe:
     if spec.kernel == "copy":
         return Recipe(_fetch, _from_arguments, _copy, None, None, None)
-    activate = activation(spec.activation, spec.dtype).apply
-    has_residual = spec.residual
+    activate = formula(spec.activation, spec.dtype)
+    has_residual, writes_z = spec.residual, spec.with_z
 
     @inline
     def write(t: Tensors, k: Vec, i: int, n: int, mode: int) -> None:
@@ -131,7 +131,9 @@ def recipe(spec: Spec) -> Recipe:
         z = fma(load(t.x, i, n) - centre, scale, shift)
         if has_residual:
             z += load(t.residual, i, n)
-        put(t.out, i, n, activate(z), False, mode)
+        if writes_z:
+            put(t.second, i, n, z, False, mode)
+        put(t.out, i, n, activate(z, z, t.parameter)[0], False, mode)
 
     if spec.kernel == "apply":
         return Recipe(_fetch, _from_arguments, write, None, None, None)

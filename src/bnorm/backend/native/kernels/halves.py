@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from bnorm.backend.native import host
+from bnorm.backend.native import processor
 from bnorm.backend.native.kernels.vectors import I32, constant
 
 _I16, _F16, _F32 = ir.IntType(16), ir.HalfType(), ir.FloatType()
@@ -47,7 +47,7 @@ def widen(b: ir.IRBuilder, dtype: str, stored: ir.Value) -> ir.Value:
     v = _Lanes(b, stored)
     if dtype == "bfloat16":
         return v.as_float(b.shl(b.zext(stored, v.i32), v.bits(16)))
-    if host.target().converts_float16:
+    if processor.target().converts_float16:
         return b.fpext(b.bitcast(stored, v.f16), v.f32)
 
     # Without the instruction LLVM would call a helper that the process lacks, and abort it.
@@ -68,7 +68,7 @@ def narrow(b: ir.IRBuilder, dtype: str, value: ir.Value) -> ir.Value:
         # A NaN must have no payload in the low half, which rounding could carry into the sign.
         # Those of bfloat16 data and of arithmetic have none; `plain_nan` clears the others'.
         return b.trunc(v.round_off(bits, 16), v.i16)
-    if host.target().converts_float16:
+    if processor.target().converts_float16:
         return b.bitcast(b.fptrunc(value, v.f16), v.i16)
 
     size = b.and_(bits, v.bits(0x7FFFFFFF))

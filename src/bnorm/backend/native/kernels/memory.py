@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from bnorm.backend.native import host
+from bnorm.backend.native import processor
 from bnorm.backend.native.job import FORMATS, LANES
 from bnorm.backend.native.kernels import halves
 from bnorm.backend.native.kernels.vectors import (
@@ -179,7 +179,7 @@ def stream(typing: Any, pointer: Pointer, index: Any, value: Vec) -> Intrinsic:
         where = _vector_at(builder, args[0], args[1], LANES)
         align = min(LANES * _itemsize(pointer.dtype), CACHE_LINE)
         value = _narrow(builder, pointer.dtype, args[2])
-        if isinstance(pointer.dtype, Half) and host.target().has("avx512f"):
+        if isinstance(pointer.dtype, Half) and processor.target().has("avx512f"):
             # Without a fence, LLVM picks AVX-512's narrowing store, which cannot stream.
             kind = ir.VectorType(ir.FloatType(), LANES // 2)
             fence = f"llvm.arithmetic.fence.v{kind.count}f32"

@@ -38,7 +38,7 @@ def _mode(t: Tensors, job: Job) -> int:
     if not job.usual:
         return GENERAL
     # The head that aligns `out` must align the other result too.
-    in_step = job.dresidual == 0 or (job.dresidual - job.out) % CACHE_LINE == 0
+    in_step = job.second == 0 or (job.second - job.out) % CACHE_LINE == 0
     return STREAMED if job.stream != 0 and in_step and is_aligned(t.out) else CACHED
 
 
@@ -61,7 +61,7 @@ def sweep_planes(
     # A last vector that overlaps the one before it is far cheaper than a masked one, but it reads
     # some inputs a second time.
     in_place = job.out == job.x or job.out == job.dy or job.out == job.residual
-    overlaps = width >= LANES and not in_place and (job.dresidual == 0 or job.dresidual != job.dy)
+    overlaps = width >= LANES and not in_place and (job.second == 0 or job.second != job.dy)
     for row in range(tile.rows):
         for c in range(tile.channels):
             start = i = tile.start + row * tile.stride + c * inner

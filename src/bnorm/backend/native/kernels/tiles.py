@@ -12,10 +12,11 @@ class Tensors(NamedTuple):
     residual: Pointer
     dy: Pointer
     out: Pointer
-    dresidual: Pointer
+    second: Pointer
     add_out: bool
-    add_dresidual: bool
+    add_second: bool
     frozen: bool
+    parameter: float
 
 
 class Tile(NamedTuple):

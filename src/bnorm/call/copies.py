@@ -1,0 +1,97 @@
+"""Bring the caller's arrays into the form that a kernel wants, and its results back out."""
+
+from collections.abc import Callable, Sequence
+
+from bnorm import arrays
+from bnorm.arrays import Array, sparse_arrays
+from bnorm.arrays.base import Allocator
+from bnorm.call import overlap
+from bnorm.definition.description import Call, Slot
+
+Step = Callable[[Array], Array]
+
+
+def allocator(call: Call, slot: Slot | None) -> Allocator:
+    """From the kernel's x to a new array for an output, or to None where there is no output."""
+    if slot is None:
+        return lambda x: None
+    x = call.inputs[0]
+    like_x = x is not None and slot.form == x.form and not call.problem.sparse
+    return call.library.allocator(slot.form, call.problem.device, like_x)
+
+
+def _reader(call: Call, slot: Slot | None) -> Step | None:
+    """From the caller's array to the kernel's. None where they are the same."""
+    if slot is None or (given := slot.given) is None:
+        return None
+    library = call.library
+    if call.kept_sparse(slot):
+        return lambda array: sparse_arrays.entries(array, given.library)
+    if slot.misfit is None:
+        is_own = given.library is library and not given.borrowed
+        return None if is_own else lambda array: arrays.convert(array, given, library)
+    allocate = library.allocator(slot.form, call.problem.device)
+
+    def copy(array: Array) -> Array:
+        dense = allocate(None)
+        library.copy(dense, arrays.convert(array, given, library))
+        return dense
+
+    return copy
+
+
+def _opener(call: Call, slot: Slot | None) -> Step | None:
+    """From what the caller gave as an output, if anything, to the array that the kernel writes."""
+    if slot is None:
+        return lambda given: None
+    is_added_to = slot.name.removeprefix("out.") in call.problem.accumulate
+    if slot.given is not None and (slot.misfit is None or is_added_to):
+        return _reader(call, slot)
+    return call.library.allocator(slot.form, call.problem.device)
+
+
+def _closer(call: Call, slot: Slot | None) -> Callable[[Array, Array], Array]:
+    """From the caller's output and the kernel's to the result."""
+    if slot is None or (slot.given is None and slot.misfit is None):
+        return lambda given, written: written
+    library, must_copy = slot.given.library if slot.given else call.library, slot.misfit is not None
+    allocate = library.allocator(slot.result, call.problem.device) if slot.result else None
+
+    def close(given: Array, written: Array) -> Array:
+        result = allocate(None) if allocate else given
+        target = arrays.borrow(result)
+        if must_copy:
+            library.copy(target, arrays.convert(written, arrays.describe(written, "out"), library))
+        library.mark_written(target)
+        return result
+
+    return close
+
+
+class Copies:
+    """The steps for one call, worked out once."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._readers = [_reader(call, slot) for slot in call.inputs]
+        self._openers = [_opener(call, slot) for slot in call.outputs]
+        self._closers = [_closer(call, slot) for slot in call.outputs]
+        self._has_out = any(slot and slot.given for slot in call.outputs)
+        # Whether the kernel takes every input as it is, and every result is a new array.
+        self.is_direct = not (
+            any(self._readers) or self._has_out or any(s and s.misfit for s in call.outputs)
+        )
+
+    def enter(
+        self, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """The kernel's inputs and outputs. Nothing of the caller's has been written yet."""
+        if self._has_out:
+            overlap.check_outputs(self._call, inputs, outputs)
+        return (
+            [step(a) if step else a for step, a in zip(self._readers, inputs, strict=True)],
+            [step(a) if step else a for step, a in zip(self._openers, outputs, strict=True)],
+        )
+
+    def leave(self, outputs: Sequence[Array], written: Sequence[Array]) -> list[Array]:
+        return [close(*pair) for close, *pair in zip(self._closers, outputs, written, strict=True)]

@@ -1,0 +1,145 @@
+"""The path of every call: find its plan by the signatures of its arguments, then run it.
+
+Two calls with one key differ only in the addresses and values of their arrays, so the checks that
+made the plan hold for both. The code is flat because a small call takes a few microseconds.
+"""
+
+from typing import Any, NamedTuple
+
+from bnorm import settings
+from bnorm.arrays import SIGNERS, Array
+from bnorm.call import check, copies
+from bnorm.definition import statistics
+from bnorm.definition.description import Call
+from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
+from bnorm.dispatch import cache, choice
+from bnorm.errors import Error
+
+NO_GRADIENTS = Grads()
+# Makes a record from all its fields, in 0.1 us where a NamedTuple's constructor takes 0.3.
+record = tuple.__new__
+
+
+class Plan:
+    __slots__ = ("allocators", "backend", "call", "copies", "direct", "kernel", "threads", "used")
+
+    def __init__(self, call: Call, strict: str | None) -> None:
+        self.call = call
+        self.backend, _, self.kernel = choice.require(call, strict)
+        self.copies = copies.Copies(call)
+        self.direct = self.copies.is_direct
+        self.allocators = [copies.allocator(call, slot) for slot in call.outputs]
+        self.threads = call.library.threads()
+        self.used = False
+
+
+class Tape(NamedTuple):
+    """What a forward leaves for its backward, apart from tensors of x's size."""
+
+    call: Call
+    backend: str | None  # None if no back end may count on its own workspace
+    stats: Array
+    workspace: Array = None
+
+
+def strict_backend(backend: object) -> str | None:
+    return None if backend is None else settings.backend_name(backend, "backend")
+
+
+def plan_forward(
+    op: str, inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
+) -> Plan:
+    signers = SIGNERS
+    x, weight, bias, mean, var, residual = inputs
+    # True and 1.0 equal 1, and only one of the three is an axis. Their spellings differ.
+    is_plain = type(options[0]) is int and type(options[1]) is float
+    try:
+        key: Any = (
+            op,
+            signers[type(x)](x),
+            None if weight is None else signers[type(weight)](weight),
+            None if bias is None else signers[type(bias)](bias),
+            None if mean is None else signers[type(mean)](mean),
+            None if var is None else signers[type(var)](var),
+            None if residual is None else signers[type(residual)](residual),
+            None if out is None else signers[type(out)](out),
+            options if is_plain and type(options[2]) is not tuple else repr(options),
+            stage,
+            settings.current(),
+        )
+        plan: Plan | None = cache.find(key)
+    except (TypeError, RuntimeError, Error):  # the checks below say which argument is at fault
+        key = plan = None
+    if plan is None or plan.threads != plan.call.library.threads():
+        call = check.forward_call(op, inputs, options, out, stage)
+        plan = Plan(call, strict_backend(options.backend))
+        if key is not None:
+            cache.keep(key, plan)
+    return plan
+
+
+def write(plan: Plan, inputs: Inputs, out: Array, stats: Array) -> tuple[Array, Array, Array]:
+    """Run a forward kernel. Returns y, z if the plan has it, and the kernel's workspace."""
+    if plan.direct:
+        new_y, new_z = plan.allocators
+        y, z = new_y(inputs[0]), new_z(inputs[0])
+        return y, z, plan.kernel.forward(inputs, y, z, stats)
+    dense, (y, z) = plan.copies.enter(inputs, (out, None))
+    workspace = plan.kernel.forward(Inputs(*dense), y, z, stats)
+    y, z = plan.copies.leave((out, None), (y, z))
+    return y, z, workspace
+
+
+def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
+    return write(plan_forward("infer", inputs, options, out), inputs, out, None)[0]
+
+
+def forward(
+    inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
+) -> tuple[Array, Tape]:
+    plan = plan_forward("forward", inputs, options, out, stage)
+    call = plan.call
+    stats = call.library.block(statistics.ROWS, call.problem.channels, call.problem.device)
+    y, _, workspace = write(plan, inputs, out, stats)
+    return y, record(Tape, (call, plan.backend, stats, workspace))
+
+
+def backward(
+    tape: Tape,
+    x: Array,
+    dy: Array,
+    residual: Array,
+    wanted: Wanted,
+    out: Grads = NO_GRADIENTS,
+    means: Array = None,
+) -> Grads:
+    signers = SIGNERS
+    forward, forward_backend, stats, workspace = tape
+    given = record(Upstream, (x, dy, residual, stats, workspace, means))
+    try:
+        key: Any = (
+            forward,
+            forward_backend,
+            signers[type(x)](x),
+            signers[type(dy)](dy),
+            None if residual is None else signers[type(residual)](residual),
+            out is NO_GRADIENTS or tuple(signers[type(array)](array) for array in out),
+            wanted,
+            settings.current(),
+        )
+        plan: Plan | None = cache.find(key)
+    except (TypeError, RuntimeError, Error):
+        key = plan = None
+    if plan is None or plan.threads != forward.library.threads():
+        plan = Plan(check.backward_call(forward, forward_backend, given, wanted, out), None)
+        if key is not None:
+            cache.keep(key, plan)
+
+    if plan.direct:
+        new_x, new_weight, new_bias, new_residual = plan.allocators
+        grads = record(Grads, (new_x(x), new_weight(x), new_bias(x), new_residual(x)))
+        plan.kernel.backward(given, grads)
+        return grads
+    (x, dy, residual), written = plan.copies.enter(given[:3], out)
+    plan.kernel.backward(given._replace(x=x, dy=dy, residual=residual), Grads(*written))
+    return Grads(*plan.copies.leave(out, written))

@@ -1,0 +1,70 @@
+"""The bounded cache of prepared calls."""
+
+import os
+import sys
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from bnorm.host import process
+
+# A network has some hundred distinct calls. A plan takes a few kilobytes.
+CAPACITY = 1024
+
+_plans: dict[Hashable, Any] = {}
+_lock = process.Lock()
+_hits = _misses = 0
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    entries: int
+    capacity: int
+    bytes: int
+
+
+def find(key: Hashable) -> Any:
+    """The plan for this key, or None. A hit hashes the key once and takes no lock."""
+    global _hits, _misses
+    plan = _plans.get(key)
+    if plan is None:
+        _misses += 1
+    else:
+        _hits += 1
+        plan.used = True
+    return plan
+
+
+def keep(key: Hashable, plan: Any) -> None:
+    with _lock:
+        # The oldest plan goes, unless it was used since it last came up: then it goes round again.
+        while len(_plans) >= CAPACITY:
+            oldest = next(iter(_plans))
+            candidate = _plans.pop(oldest)
+            if candidate.used:
+                candidate.used = False
+                _plans[oldest] = candidate
+        _plans[key] = plan
+
+
+def clear() -> None:
+    """Forget every plan, because something that decisions depend on has changed."""
+    with _lock:
+        _plans.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    # A vendor's kernel may be bound to threads that the child does not have.
+    os.register_at_fork(after_in_child=_plans.clear)
+
+
+def _size(value: object) -> int:
+    parts = value if isinstance(value, tuple) else ()
+    return sys.getsizeof(value) + sum(_size(part) for part in parts if isinstance(part, tuple))
+
+
+def cache_info() -> CacheInfo:
+    """Hits and misses of the plan cache, and the bytes of its keys and its kernels' own data."""
+    with _lock:
+        size = sum(_size(key) + plan.kernel.nbytes for key, plan in _plans.items())
+        return CacheInfo(_hits, _misses, len(_plans), CAPACITY, size)

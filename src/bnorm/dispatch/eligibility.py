@@ -1,0 +1,46 @@
+"""Every reason why a back end cannot, or may not, serve a problem."""
+
+from bnorm import settings
+from bnorm.arrays import Library
+from bnorm.backend import empty, registry
+from bnorm.backend.base import Kernel
+from bnorm.definition.problem import Problem
+from bnorm.dispatch import health
+
+
+def switches(name: str, op: str | None) -> list[str]:
+    return [
+        f"switched off{f' for {switch.op}' if switch.op else ''} by {switch.source}"
+        for switch in settings.current().disable
+        if switch.backend == name and switch.op in (None, op)
+    ]
+
+
+def objections(
+    name: str, problem: Problem, library: Library, *, strict: bool = False, complete: bool = False
+) -> list[str]:
+    """An empty list means that it can serve.
+
+    `strict` overrides the switches, as `backend=` does. Unless the list must be `complete`, a
+    library that is ruled out already is not loaded; one that is switched off never is.
+    """
+    backend = registry.get(name)
+    found = [] if strict else switches(name, problem.op)
+    is_off = bool(found) and bool(switches(name, None))
+    found += backend.support.objections(problem)
+    if is_off or problem.device_type not in backend.support.devices or (found and not complete):
+        return found
+    if fault := health.checked(name, library, problem.device).fault:
+        return [*found, fault]
+    return found + backend.objections(problem)
+
+
+def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kernel | None:
+    """None if the back end fails, which drops it."""
+    if problem.size == 0 or (problem.frozen and problem.stage == "moments"):
+        return empty.prepare(problem, library)
+    try:
+        return registry.get(name).prepare(problem, library, variant)
+    except Exception as error:
+        health.drop_for(name, f"prepare {problem}", error)
+        return None

@@ -1,0 +1,90 @@
+"""Whether each back end can be used in this process, found out once."""
+
+import warnings
+from typing import NamedTuple
+
+from bnorm import settings
+from bnorm.arrays import Library
+from bnorm.backend import registry
+from bnorm.backend.base import Backend, NotInstalledError
+from bnorm.definition.problem import Problem
+from bnorm.dispatch import cache
+from bnorm.dispatch.trial import Trial
+from bnorm.host import process
+
+
+class Health(NamedTuple):
+    version: str | None
+    fault: str | None = None
+
+
+_known: dict[str, Health] = {}
+_checked: set[str] = set()
+_lock = process.Lock()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
+
+
+def drop(name: str, fault: str) -> None:
+    """Stop using a back end that is present and does not work."""
+    with _lock:
+        before = _known.get(name, Health(None))
+        if before.fault:
+            return
+        _known[name] = Health(before.version, fault)
+    cache.clear()
+    settings.log.info("dropped %s: %s", name, fault)
+    warnings.warn(f"bnorm will not use {name}: {fault}", RuntimeWarning, stacklevel=2)
+
+
+def drop_for(name: str, action: str, error: Exception) -> None:
+    if is_out_of_memory(error):
+        raise error
+    settings.log.debug("%s failed to %s", name, action, exc_info=error)
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    drop(name, f"it failed to {action}: {cause}")
+
+
+def loaded(name: str) -> Health:
+    if name not in _known:
+        with _lock:
+            try:
+                if name not in _known:
+                    _known[name] = Health(registry.get(name).load())
+            except NotInstalledError as error:
+                _known[name] = Health(None, str(error))
+            except Exception as error:
+                drop_for(name, "load", error)
+    return _known[name]
+
+
+def _known_answer(backend: Backend, library: Library, device: str) -> str | None:
+    for inner in (1, 5):
+        forward = Problem("forward", 6, 8, inner, "float32", device, eps=1e-3)
+        forward = forward._replace(weight="float32", bias="float32")
+        infer = forward._replace(op="infer", frozen=True, mean="float32", var="float32")
+        for problem, then in ((forward, forward.backward(backend.name)), (infer, None)):
+            backward = backend.prepare(then, library) if then else None
+            kernels = backend.prepare(problem, library), backward
+            if fault := Trial(problem, library).disagreement(*kernels):
+                return f"it failed the known-answer check: in {problem.op}, {fault}"
+    return None
+
+
+def checked(name: str, library: Library, device: str) -> Health:
+    """As `loaded`, once a vendor's or a GPU's code has also given known answers on this device."""
+    backend = registry.get(name)
+    if not loaded(name).fault and backend.needs_check and name not in _checked:
+        with _lock:
+            if name not in _checked:
+                try:
+                    fault = _known_answer(backend, library, device)
+                except Exception as error:
+                    drop_for(name, "run the known-answer check", error)
+                else:
+                    if fault:
+                        drop(name, fault)
+                _checked.add(name)
+    return _known[name]

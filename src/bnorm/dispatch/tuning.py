@@ -1,0 +1,93 @@
+"""Measure the back ends on a problem, and remember which was fastest.
+
+Training is timed as a forward with its backward, because backward runs where forward ran.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+
+from bnorm.arrays import Library
+from bnorm.backend import registry
+from bnorm.backend.base import DEFAULT, Kernel
+from bnorm.definition.problem import Problem
+from bnorm.dispatch import cache, eligibility, health, store
+from bnorm.dispatch.store import Timing
+from bnorm.dispatch.trial import Trial
+from bnorm.host import process
+from bnorm.host.timing import interleaved_medians
+
+ROUNDS = 9
+# Other threads wait for a measurement, and do not disturb it with one of their own.
+lock = process.Lock()
+
+
+def is_tunable(problem: Problem) -> bool:
+    is_served = problem.device_type in ("cpu", "cuda")
+    return is_served and problem.size > 0 and not problem.sparse and problem.stage is None
+
+
+def _key(problem: Problem, library: Library) -> str:
+    versions = {
+        name: health.loaded(name).version
+        for name in registry.ORDER
+        if problem.device_type in registry.get(name).support.devices
+        and not eligibility.switches(name, None)
+    }
+    fields = ("outer", "channels", "inner", "dtype", "residual", "frozen", "threads")
+    key = {name: getattr(problem, name) for name in fields}
+    key["activation"] = problem.activation_name
+    key.update(op="infer" if problem.op == "infer" else "train", versions=versions)
+    return json.dumps({**key, "hardware": library.hardware(problem.device)}, sort_keys=True)
+
+
+def stored(problem: Problem, library: Library) -> tuple[Timing, ...]:
+    """The stored timings, fastest first."""
+    if not is_tunable(problem) or not (known := store.known()):
+        return ()
+    return known.get(_key(problem, library), ())
+
+
+def _backward(problem: Problem, library: Library, name: str, variant: str) -> Kernel | None:
+    """The backward that would follow a forward on this back end."""
+    then = problem.backward(name)
+    for taker in (name, *registry.ORDER):
+        if not eligibility.objections(taker, then, library):
+            return eligibility.prepare(taker, then, library, variant if taker == name else DEFAULT)
+    return None
+
+
+def _candidates(
+    problem: Problem, library: Library
+) -> dict[tuple[str, str], tuple[Kernel, Kernel | None]]:
+    found, seen = {}, set()
+    for name in registry.ORDER:
+        if eligibility.objections(name, problem, library):
+            continue
+        for variant in registry.get(name).variants(problem):
+            forward = eligibility.prepare(name, problem, library, variant)
+            if forward is not None and (name, forward.description) not in seen:
+                seen.add((name, forward.description))
+                is_training = problem.op == "forward"
+                backward = _backward(problem, library, name, variant) if is_training else None
+                found[name, variant] = forward, backward
+    return found
+
+
+def measure(
+    problem: Problem, library: Library, after_round: Callable[[], None] = lambda: None
+) -> bool:
+    """Time every eligible back end on scratch data. Returns whether the result reached the disk."""
+    trial = Trial(problem, library)
+    sides, rejected = {}, []
+    for (name, variant), kernels in _candidates(problem, library).items():
+        if fault := trial.disagreement(*kernels):
+            rejected.append(Timing(name, variant, None, fault))
+        else:
+            sides[name, variant] = functools.partial(trial.run, *kernels)
+    finish = functools.partial(library.synchronize, problem.device)
+    medians = interleaved_medians(sides, ROUNDS, finish, after_round)
+    timed = [Timing(*side, medians[side]) for side in sorted(medians, key=medians.__getitem__)]
+    written = store.add(_key(problem, library), (*timed, *rejected))
+    cache.clear()
+    return written

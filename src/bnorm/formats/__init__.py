@@ -1,0 +1,1 @@
+"""File formats, read and written as plain arrays and settings."""

@@ -1,0 +1,132 @@
+"""What a layer does when it is called, and when it is asked for gradients."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnorm import arrays, functional
+from bnorm.arrays import Array
+from bnorm.call import check, run
+from bnorm.definition import conventions, running
+from bnorm.definition.description import Call
+from bnorm.definition.operands import Grads, Inputs, Options
+from bnorm.definition.problem import GRADIENTS
+from bnorm.errors import BadValueError
+from bnorm.functional import Saved
+
+Layer = Any  # bnorm.BatchNorm, which imports this module
+
+
+class Step(NamedTuple):
+    y: Array
+    mean: Array
+    var: Array
+    saved: Callable[[], Saved] | None  # None if the call overwrote what backward needs
+    kept: dict[str, Array]  # what `saved` keeps alive
+
+
+def _check_statistics(layer: Layer, call: Call) -> None:
+    shape = call.layout.channel_shape
+    for name in ("running_mean", "running_var"):
+        array = getattr(layer, name)
+        is_float = isinstance(array, np.ndarray) and array.dtype.kind in "fV"
+        if not (is_float and array.flags.writeable and call.problem.device == "cpu"):
+            raise BadValueError(
+                f"{name} cannot be updated; it must be a writable NumPy array of floats, "
+                "and x on the CPU"
+            )
+        if array.shape != shape:
+            raise BadValueError(
+                f"{name} has shape {array.shape}; it must be {shape}, one value for each "
+                f"channel of x (shape {call.layout.shape}, axis {layer.axis})"
+            )
+
+
+def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
+    # Whatever could stop the update is found before y is written.
+    call = run.plan_forward("forward", inputs, options, out).call
+    _check_statistics(layer, call)
+    rule = conventions.named(layer.convention)
+    correction = running.correction(rule, call.problem.count)
+    share = running.share(rule, layer.momentum, layer.num_batches_tracked)
+
+    y, tape = run.forward(inputs, options, out)
+    saved = Saved(tape, inputs.x, inputs.residual)
+    mean, var = saved.mean, saved.var
+    if saved.count:
+        old_mean, old_var = map(
+            np.float64, layer._pending or (layer.running_mean, layer.running_var)
+        )
+        with np.errstate(all="ignore"):
+            new = running.moved(
+                old_mean, old_var, np.asarray(mean), np.asarray(var), float(share), correction
+            )
+        if layer.deferred:
+            layer._pending = new
+        else:
+            layer.running_mean[...], layer.running_var[...] = new
+        layer.num_batches_tracked += 1
+    kept = {"stats": tape.stats, "mask": tape.workspace, "x": inputs.x, "residual": saved._residual}
+    return Step(y, mean, var, lambda: saved, kept)
+
+
+def _share_memory(a: Array, b: Array) -> bool:
+    if b is None or (second := arrays.describe(b, "x")).sparse:
+        return False
+    first = arrays.describe(a, "out").library.footprint(arrays.borrow(a))
+    return np.shares_memory(first, second.library.footprint(arrays.borrow(b)))
+
+
+def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
+    # Copies, so that a backward after this call sees the values of now.
+    x, residual = inputs.x, inputs.residual
+    weight, bias, mean, var = per_channel = copy.deepcopy(
+        [inputs.weight, inputs.bias, layer.running_mean, layer.running_var]
+    )
+    inputs = Inputs(x, weight, bias, mean, var, residual)
+    y = run.infer(inputs, options, out)
+    if out is not None and (_share_memory(out, x) or _share_memory(out, residual)):
+        return Step(y, mean, var, None, {})
+
+    def saved() -> Saved:
+        return Saved(run.forward(inputs, options)[1], x, residual)
+
+    kept = {"stats": per_channel, "x": x, "residual": residual}
+    return Step(y, mean.copy(), var.copy(), saved, kept)
+
+
+def backward(
+    layer: Layer,
+    dy: Array,
+    needs: Iterable[str] | None,
+    out: Grads | None,
+    accumulate: bool | Iterable[str],
+) -> Grads:
+    if layer._saved is None:
+        raise BadValueError(
+            "there is no call to go back through; call the layer first, and not in place"
+        )
+    wanted = frozenset(GRADIENTS) if needs is None else check.gradient_names(needs, "needs")
+    if layer.lock_gamma_beta:
+        wanted -= {"weight", "bias"}
+    saved = layer._saved()
+    if not (layer.fix_gamma and layer.weight is not None and "weight" in wanted):
+        return functional.backward(dy, saved, needs=wanted, out=out, accumulate=accumulate)
+
+    zero = np.zeros_like(layer.weight)
+    target = out.weight if isinstance(out, Grads) else None
+    if target is not None and not (
+        isinstance(target, np.ndarray) and target.shape == zero.shape and target.flags.writeable
+    ):
+        raise BadValueError(f"out.weight must be a writable NumPy array of shape {zero.shape}")
+    adds = (
+        accumulate
+        if isinstance(accumulate, bool)
+        else check.gradient_names(accumulate, "accumulate")
+    )
+    grads = functional.backward(dy, saved, needs=wanted - {"weight"}, out=out, accumulate=adds)
+    if target is not None and not (adds if isinstance(adds, bool) else "weight" in adds):
+        target[...] = 0
+    return grads._replace(weight=zero if target is None else target)

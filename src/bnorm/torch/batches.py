@@ -1,0 +1,130 @@
+"""A call that uses its batch's statistics: whose batch it is, and which buffers follow it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnorm import settings
+from bnorm.arrays import NUMPY, Array
+from bnorm.backend.native import job
+from bnorm.definition import conventions, running, statistics
+from bnorm.definition.layout import channel_axes
+from bnorm.dispatch import eligibility, health
+from bnorm.errors import BadShapeError, BadTypeError, BadValueError
+from bnorm.torch import internals
+
+_FORMATS = {getattr(torch, name): code for name, code in job.FORMATS.items() if name}
+
+
+@functools.lru_cache(maxsize=64)
+def _native_blend(now: settings.Settings) -> Any:
+    """None if the native back end may not be used under these settings."""
+    if eligibility.switches("native", None) or health.loaded("native").fault:
+        return None
+    from bnorm.backend.native import compiler
+
+    try:
+        return compiler.load(job.Spec("blend"))
+    except Exception as error:
+        health.drop_for("native", "prepare the update of running statistics", error)
+        return None
+
+
+def _refuse(name: str, buffer: Any, x: Tensor, channels: int) -> None:
+    if not (isinstance(buffer, Tensor) and buffer.dtype in _FORMATS):
+        raise BadTypeError(f"{name} is {buffer!r}; use a floating-point tensor")
+    if buffer.requires_grad:
+        raise BadValueError(f"{name} requires a gradient, which it cannot have; detach it")
+    raise BadShapeError(
+        f"{name} has shape {tuple(buffer.shape)} on {buffer.device}; it must be "
+        f"({channels},) on {x.device}, one value for each channel of x"
+    )
+
+
+def channels_of(x: Tensor, axis: Any) -> int:
+    shape = x.shape
+    if type(axis) is not int or not -len(shape) <= axis < len(shape):
+        channel_axes(axis, len(shape))
+        raise BadTypeError(f"axis is {axis!r}; use one integer")
+    return shape[axis]
+
+
+class Batch(NamedTuple):
+    rule: conventions.Convention
+    mean: Any = None  # the running statistics, or None if there are none to move
+    var: Any = None
+    counter: Tensor | None = None
+    momentum: float | None = 0.0
+    skip_nonfinite: bool = False
+    synchronized: bool = False
+    group: Any = None
+
+    def count(self, x: Tensor, axis: Any) -> int:  # type: ignore[override]
+        """Values in each channel. Checks the running statistics too, before anything is written."""
+        channels = channels_of(x, axis)
+        if self.mean is not None or self.var is not None:
+            on_cpu, shape = x.is_cpu, (channels,)
+            for buffer in (self.mean, self.var):
+                if not (
+                    isinstance(buffer, Tensor)
+                    and buffer.shape == shape
+                    and (buffer.is_cpu if on_cpu else buffer.device == x.device)
+                    and buffer.dtype in _FORMATS
+                    and not buffer.requires_grad
+                ):
+                    name = "running_mean" if buffer is self.mean else "running_var"
+                    _refuse(name, buffer, x, channels)
+        return x.numel() // channels if channels else 0
+
+    def _share(self, updates: Any) -> Any:
+        if self.momentum is None and updates is None:  # as PyTorch
+            return 0.0
+        return running.share(self.rule, self.momentum, updates)
+
+    def update(self, stats: Array, correction: Any, allowed: Tensor | None = None) -> None:
+        """Follow the rows `MEAN` and `VAR`. `allowed` says whether to, without a GPU's wait."""
+        if self.mean is None:
+            return
+        if type(stats) is np.ndarray and self._update_natively(stats, correction):
+            return
+        mean, var = torch.as_tensor(stats[statistics.MEAN]), torch.as_tensor(stats[statistics.VAR])
+        buffers, counter = (self.mean, self.var), self.counter
+        share = self._share(counter if counter is None else counter.to(mean.dtype))
+        old_mean, old_var = (buffer.to(mean.dtype) for buffer in buffers)
+        moved = running.moved(old_mean, old_var, mean, var, share, correction)
+        new = [value.to(buffer.dtype) for buffer, value in zip(buffers, moved, strict=True)]
+        if self.skip_nonfinite:
+            finite = new[0].isfinite().all() & new[1].isfinite().all()
+            allowed = finite if allowed is None else allowed & finite
+        # Like PyTorch, leave the version alone: a saved weight may be a view of the same memory.
+        # A tracer or a transform, though, has to see the write.
+        is_seen = torch.compiler.is_compiling() or internals.is_intercepted()
+        for old, value in zip(buffers, new, strict=True):
+            target = old if is_seen else old.data
+            target.copy_(value if allowed is None else torch.where(allowed, value, old))
+        if counter is not None:
+            counter.add_(1 if allowed is None else allowed.to(counter.dtype))
+
+    def _update_natively(self, stats: np.ndarray, correction: float) -> bool:
+        """The usual case in one call. A dozen small operations cost more than a small layer."""
+        mean, var, counter = self.mean, self.var, self.counter
+        kind = mean.dtype
+        if self.skip_nonfinite or kind is not var.dtype:
+            return False
+        if not (mean.is_contiguous() and var.is_contiguous()):
+            return False
+        count_at = 0
+        if counter is not None:
+            if not (counter.dtype is torch.int64 and counter.is_cpu):
+                return False
+            count_at = counter.data_ptr()  # 0 if it is empty
+        mean_at, var_at, blend = mean.data_ptr(), var.data_ptr(), _native_blend(settings.current())
+        if not (mean_at and var_at and blend):
+            return False
+        share = self._share(None if self.momentum is not None or counter is None else int(counter))
+        addresses = NUMPY.address(stats), mean_at, var_at, count_at
+        blend(job.pack_blend(*addresses, stats.shape[1], _FORMATS[kind], share, correction))
+        return True

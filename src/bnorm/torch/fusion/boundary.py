@@ -1,0 +1,57 @@
+"""The end of a call of the model that `fuse` was given. Nothing pending gets past it."""
+
+import collections
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from bnorm.torch import internals
+from bnorm.torch.fusion import habits, tensors
+
+
+def leave(model: nn.Module, args: Any, output: Any) -> Any:
+    """A forward hook. Pickles name it."""
+    if torch.compiler.is_compiling():
+        return output
+    opened, has_filled = tensors.opened.tensors, False
+    try:
+        while opened:
+            if (z := opened.pop()()) is not None and type(z) is not torch.Tensor:
+                tensors.settle(z, "the model's caller")
+                has_filled |= type(z) is tensors.Filled
+    finally:
+        habits.model_calls += 1
+    if "_bnorm_is_new" in model.__dict__:
+        _warn_if_nothing_fused(model)
+    if has_filled:
+        return internals.map_only(tensors.Filled, lambda z: z.view_as(z), output)
+    return output
+
+
+def _warn_if_nothing_fused(model: nn.Module) -> None:
+    found = (vars(module).get("_bnorm_habit") for module in model.modules())
+    ran = [habit for habit in found if habit is not None and habit.has_run]
+    if not ran or internals.is_intercepted() or not vars(model).pop("_bnorm_is_new", False):
+        return
+    if not any(habit.fused for habit in ran):
+        ((reason, count),) = collections.Counter(habit.reason for habit in ran).most_common(1)
+        warnings.warn(
+            f"bnorm fused nothing in this model. For {count} of the {len(ran)} BatchNorms that "
+            f"ran, {reason}. bnorm.torch.report(model) lists them all",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def install(model: nn.Module) -> None:
+    model.register_forward_hook(leave)
+    vars(model)["_bnorm_is_new"] = True
+
+
+def remove(module: nn.Module) -> None:
+    hooks = internals.forward_hooks(module)
+    for key in [key for key, hook in hooks.items() if hook is leave]:
+        del hooks[key]
+    vars(module).pop("_bnorm_is_new", None)

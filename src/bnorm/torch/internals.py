@@ -1,0 +1,152 @@
+"""Every private name of PyTorch's that the adapter uses, and why. Run with 2.11 to 2.14."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._guards import CompileContext
+from torch.autograd import forward_ad, profiler
+from torch.nn.modules import batchnorm
+from torch.utils import _python_dispatch, _pytree
+
+# The base of every BatchNorm module, whatever its rank.
+BatchNormBase = batchnorm._BatchNorm
+
+# Whether something must see each operation, which a kernel on raw memory would hide from it. There
+# is no public way to ask.
+transforms_active = torch._C._are_functorch_transforms_active
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def is_jit_tracing() -> bool:
+    return bool(torch._C._get_tracing_state())
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    return bool(
+        transforms_active()
+        or dispatch_modes()
+        or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_profiling() -> bool:
+    """A `record_function` costs a third of a small call, even when nothing listens."""
+    return profiler._is_profiler_enabled
+
+
+# The backward pass that is running, or -1. It tells one pass from the next, and shows that a
+# forward is checkpointing's second.
+backward_pass = torch._C._current_graph_task_id
+
+# Not None while the compiler is at work. `is_compiling` says so only from 2.13 on.
+compilation = CompileContext.try_get
+
+# What any tensor subclass needs, to run an operation without being asked about it again.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_dispatch = torch._C._DisableTorchDispatch
+subclasses_are_asked = torch._C._is_torch_function_enabled
+NOT_ASKED = torch._C._disabled_torch_function_impl
+map_only = _pytree.tree_map_only
+leaves = _pytree.tree_leaves
+
+# Its home is private, and it is the rule by which PyTorch's BatchNorm lays out its result.
+suggested_format = torch._prims_common.suggest_memory_format
+
+# Where `torch.nn.functional` finds functions that `torch` does not export.
+NN_FUNCTIONS = torch._C._nn
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """To finish work that began before a transform or a mode was entered."""
+    with (
+        torch._C._DisableFuncTorch(),
+        _python_dispatch._disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        without_subclasses(),
+    ):
+        yield
+
+
+def version(tensor: Tensor) -> int:
+    """The count of writes in place, by which autograd itself notices them."""
+    return tensor._version
+
+
+def without_memory(kind: type, like: Tensor) -> Any:
+    """A tensor that has only a description. C++ that asks for its address gets an error."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        kind, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def is_held_by_python_alone(tensor: Tensor) -> bool:
+    """No view, saved variable or running operation refers to it, so it can be exchanged."""
+    return tensor._use_count() == 1  # type: ignore[attr-defined]
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Nothing else lies in its storage, and no hook waits for its gradient."""
+    storage = tensor.untyped_storage()
+    return (
+        torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
+        and storage.resizable()  # NumPy's memory is not, nor memory that NumPy has seen
+        and not (tensor._backward_hooks or tensor.retains_grad)
+    )
+
+
+# `torch.utils.swap_tensors` is this and ten microseconds of checks.
+exchange = torch._C._swap_tensor_impl
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, less what it does on every call for transforms, which never come here."""
+    # The node's own `apply` looks up which of `backward` and `vjp` to call, each time.
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its parameters and buffers. `Module.__getattr__` takes a microsecond for each."""
+    return module._parameters, module._buffers
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """A handle does not survive a copy, so a hook can be found again only here."""
+    return module._forward_hooks
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def drop_hooks(module: nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()
+
+
+def check_rank(module: BatchNormBase, x: Tensor) -> None:
+    module._check_input_dim(x)
+
+
+def quantization_fusers() -> dict[tuple[type, ...], Any]:
+    """`fuse_modules` finds its methods here, by exact type."""
+    from torch.ao.quantization import fuser_method_mappings
+
+    return fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD

@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+from oracle import assert_gradient, assert_y, away_from_kinks, oracle
+from support import LAYOUTS, noise, parameters
+
+import bnorm
+from bnorm.call import stages
+from bnorm.definition.activations import parse
+from bnorm.definition.operands import Inputs, Options, Wanted
+
+
+@pytest.mark.parametrize("backend", ["native", "reference", "triton"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_four_stages_make_a_whole_call(interpreter, random, backend, layout):
+    x, dy, residual = (noise(random, (3, 19, 7, 5), layout=layout) for _ in range(3))
+    weight, bias = parameters(random, 19)
+    options, silu = {"activation": "silu", "residual": residual}, parse("silu")
+    dy = away_from_kinks(dy, x, weight, bias, **options)
+    want = oracle(x, weight, bias, dy=dy, **options)
+    with bnorm.config(prefer=backend):
+        tape = stages.moments(Inputs(x, weight, bias), Options())
+        y, z = stages.apply(tape, x, residual, silu, keep_z=True)
+        tape = stages.followed_by(tape, silu, True)
+        dbias, dweight = stages.gradient_sums(tape, x, dy, z, gated=True)
+        wanted = Wanted(frozenset(["x", "residual"]), gated=True)
+        grads = stages.input_gradient(tape, x, dy, z, wanted, np.stack([dbias, dweight]) / 105)
+    assert_y(y, want.y)
+    assert_y(z, want.z)
+    for name, got in grads._replace(weight=dweight, bias=dbias)._asdict().items():
+        assert_gradient(got, want.grads[name], x.dtype)

@@ -1,0 +1,192 @@
+"""Public architectures, fused against stock: what could fuse, what does, and how far results differ.
+
+`make test-models` runs this file, and prints the table of docs/models.md.
+"""
+
+import copy
+import importlib
+import sys
+from importlib import metadata
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+import bnorm.torch as bt
+
+ACTIVATIONS = {"relu", "hardtanh", "silu", "leaky_relu", "hardswish", "gelu"}
+
+
+class Dataflow(TorchDispatchMode):
+    """Follows each BatchNorm's output through the operators that a stock model really runs."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.waiting, self.found, self.layer = WeakIdKeyDictionary(), {}, None
+        for name, module in model.named_modules():
+            if hasattr(module, "running_var"):
+                module.register_forward_pre_hook(lambda *_, n=name: setattr(self, "layer", n))
+                if not isinstance(module, nn.modules.batchnorm._BatchNorm):  # frozen
+                    # timm's goes on to its own `drop` and `act`.
+                    last = getattr(module, "drop", module)
+                    last.register_forward_hook(lambda m, i, z, n=name: self.start(n, z))
+
+    def start(self, layer, z):
+        self.waiting[z], self.found[layer] = layer, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__.rstrip("_")
+        tensors = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
+        if name == "detach":  # autograd saving a tensor
+            return result
+        layers = [self.waiting.pop(t) for t in tensors if t in self.waiting]
+        if name == "clone" and layers:  # an in-place activation's copy of its input
+            self.waiting[args[0]] = layers[0]
+        elif (
+            name == "add" and len(tensors) == 2 and len({(t.shape, t.dtype) for t in tensors}) == 1
+        ):
+            if layer := next((each for each in layers if not self.found[each]), None):
+                self.found[layer].append("add")
+                self.waiting[result] = layer
+        elif name in ACTIVATIONS and layers:
+            self.found[layers[0]].append("relu6" if name == "hardtanh" else name)
+        if "batch_norm" in name:
+            self.start(self.layer, result[0])
+        return result
+
+
+def vision(name, **options):
+    return lambda: importlib.import_module("torchvision").models.get_model(name, **options)
+
+
+def timm(name, frozen=False):
+    def build():
+        library = importlib.import_module("timm")
+        model = library.create_model(name)
+        with torch.no_grad():
+            return library.layers.freeze_batch_norm_2d(model) if frozen else model
+
+    return build
+
+
+def faster_rcnn_backbone():
+    from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+    return resnet_fpn_backbone(backbone_name="resnet50", weights=None)
+
+
+def hf(name, frozen=False, **options):
+    def build():
+        import transformers
+
+        kind = getattr(transformers, name)
+        model = kind(kind.config_class(**options))
+        if frozen:
+            with torch.no_grad():
+                transformers.models.detr.modeling_detr.replace_batch_norm(model)
+        return model
+
+    return build
+
+
+MODELS = {
+    **{
+        f"torchvision {name}": vision(name)
+        for name in (
+            *("resnet50", "resnext50_32x4d", "densenet121", "mobilenet_v2", "mobilenet_v3_large"),
+            *("efficientnet_b0", "regnet_y_400mf", "shufflenet_v2_x1_0", "mnasnet1_0", "vgg11_bn"),
+        )
+    },
+    "torchvision googlenet": vision("googlenet", init_weights=False),
+    "torchvision deeplabv3": vision("deeplabv3_mobilenet_v3_large", weights_backbone=None),
+    "torchvision resnet50 FPN, frozen": faster_rcnn_backbone,
+    **{
+        f"timm {name}": timm(name)
+        for name in (
+            *("resnet18", "efficientnet_b0", "mobilenetv3_large_100", "regnety_004", "densenet121"),
+            *("cspdarknet53", "resnetv2_50", "hrnet_w18_small", "repvgg_a0", "convmixer_768_32"),
+            *("ghostnet_100", "xception41", "mobilevit_xs", "resnet26t", "resnext26ts"),
+        )
+    },
+    "timm efficientnet_b0, frozen": timm("efficientnet_b0", frozen=True),
+    "transformers ResNet": hf("ResNetModel"),
+    "transformers ResNet, frozen": hf("ResNetModel", frozen=True),
+    "transformers MobileNetV1": hf("MobileNetV1Model"),
+    "transformers MobileNetV2": hf("MobileNetV2Model"),
+    "transformers RegNet": hf("RegNetModel", depths=[1, 2, 2, 1]),
+    "transformers MobileViT": hf("MobileViTModel"),
+    "transformers RT-DETR backbone": hf("RTDetrResNetBackbone"),
+}
+
+
+class Result(NamedTuple):
+    layers: int
+    could: int
+    did: int  # and with all that could be merged
+    errors: tuple[float, float, float]  # of outputs, gradients and buffers
+
+
+def tensors_of(output):
+    output = output.to_tuple() if hasattr(output, "to_tuple") else output
+    return [t for t in tree_leaves(output) if isinstance(t, torch.Tensor)]
+
+
+def step(model, x):
+    torch.manual_seed(1)
+    model.zero_grad()
+    outputs = tensors_of(model(x))
+    sum((y * torch.randn(y.shape, dtype=y.dtype)).sum() for y in outputs).backward()
+    grads = [p.grad for p in model.parameters() if p.grad is not None]
+    return [
+        torch.cat([t.detach().flatten().double() for t in each])
+        for each in (outputs, grads, model.buffers())
+    ]
+
+
+def measure(build):
+    """In float64, since rounding in float32 grows through a deep network until it hides a fault."""
+    torch.manual_seed(0)
+    stock, x = build().double().train(), torch.randn(4, 3, 64, 64, dtype=torch.float64)
+    for module in stock.modules():
+        if hasattr(module, "running_var") and module.weight is not None:
+            nn.init.uniform_(module.weight, 0.5, 1)
+            nn.init.uniform_(module.bias, -0.5, 0.5)
+    fused, watched = bt.fuse(copy.deepcopy(stock)), copy.deepcopy(stock)
+    with Dataflow(watched) as flow:
+        torch.manual_seed(1)
+        watched(x)
+    could = {name: " + ".join(uses) for name, uses in flow.found.items() if uses}
+
+    errors = []
+    for training in True, False, True:  # the first call watches, and the others compute ahead
+        pairs = zip(step(fused.train(training), x), step(stock.train(training), x), strict=True)
+        errors.append([((got - want).norm() / want.norm()).item() for got, want in pairs])
+    report = bt.report(fused)
+    did = sum(entry.name in could and entry.fused == could[entry.name] for entry in report)
+    return Result(len(report), len(could), did, tuple(torch.tensor(errors).amax(0).tolist()))
+
+
+TOLERANCE = 1e-7
+
+
+def main():
+    names = [name for name in MODELS if all(word in name for word in sys.argv[1:])]
+    print("| Model | BatchNorms | Could fuse | Did | Outputs | Gradients | Buffers |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    results = []
+    for name in names:
+        results.append(result := measure(MODELS[name]))
+        cells = [name, *map(str, result[:3]), *(f"{error:.0e}" for error in result.errors)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    layers, could, did = (sum(result[column] for result in results) for column in range(3))
+    print(f"| All {len(names)} | {layers} | {could} | {did} | | | |\n")
+    print(*(f"{p} {metadata.version(p)}" for p in ("torch", "torchvision", "timm", "transformers")))
+    if did < 0.95 * could or not all(e < TOLERANCE for result in results for e in result.errors):
+        sys.exit(f"fewer than 95% fused, or an error is not below {TOLERANCE}")
+
+
+if __name__ == "__main__":
+    main()

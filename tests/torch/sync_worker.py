@@ -1,0 +1,176 @@
+"""One of three processes. It runs every scenario, and prints the name of each that passes."""
+
+import copy
+import datetime
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+from twins import NormAct, fusions, network, same
+
+import bnorm
+import bnorm.torch as bt
+
+RANK, DEVICE = int(sys.argv[1]), sys.argv[3]
+
+
+def against_the_joined_batch(parts, **options):
+    """This rank's results equal those of one process that has all the parts."""
+    torch.manual_seed(0)
+    joined = torch.cat(parts).to(DEVICE)
+    channels, start = joined.shape[1], sum(len(part) for part in parts[:RANK])
+    mine = slice(start, start + len(parts[RANK]))
+    residual, dy = torch.randn_like(joined), torch.randn_like(joined)
+    single = bt.BatchNorm1d(channels, device=DEVICE, **options)
+    nn.init.normal_(single.weight)
+    module = bt.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(single))
+
+    def run(layer, rows):
+        inputs = [t[rows].clone().requires_grad_() for t in (joined, residual)]
+        y = layer(*inputs)
+        return y, *torch.autograd.grad(y, [*inputs, *layer.parameters()], dy[rows])
+
+    want, got = run(single, slice(None)), run(module, mine)
+    for gradient in got[3:]:
+        dist.all_reduce(gradient)
+    assert_close(got, (*(t[mine] for t in want[:3]), *want[3:]), rtol=1e-4, atol=1e-4)
+    assert_close(module.state_dict(), single.state_dict())
+    return module
+
+
+def column(*values):
+    return torch.tensor(values, dtype=torch.float32).reshape(-1, 1)
+
+
+def uneven_and_one_empty():
+    module = against_the_joined_batch(
+        [column(0, 2), column(4, 6, 8, 10), column()], convention="onnx", momentum=0.0
+    )
+    assert (module.running_mean.item(), module.running_var.item()) == pytest.approx(
+        (5, 11.667), abs=1e-3
+    )
+
+
+def one_value_each():
+    against_the_joined_batch([column(1), column(2), column(7)], momentum=None)
+
+
+def all_empty():
+    module = against_the_joined_batch([column()] * 3)
+    assert (
+        module.running_mean.item(),
+        module.running_var.item(),
+        module.num_batches_tracked.item(),
+    ) == (0, 1, 0)
+
+
+def fused_on_an_offset():
+    torch.manual_seed(1)
+    for activation in "relu", "silu":
+        against_the_joined_batch(
+            [torch.randn(n, 5, 30) + 1e4 + n for n in (2, 7, 3)], activation=activation
+        )
+
+
+def on_triton():
+    torch.manual_seed(1)
+    with bnorm.config(disable=["native", "onednn", "reference"]):
+        against_the_joined_batch([torch.randn(n, 5, 3) for n in (2, 0, 3)], activation="relu")
+
+
+def one_collective_each_way():
+    module = bt.SyncBatchNorm(3, device=DEVICE)
+    # An empty process whose input needs no gradient must still take part.
+    x = torch.randn(4 * RANK, 3, device=DEVICE, requires_grad=RANK > 0)
+    names = "all_gather", "all_reduce"
+    spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in names}
+    with mock.patch.multiple(dist, **spies):
+        y = module(x)
+        assert [spy.call_count for spy in spies.values()] == [1, 0]
+        y.sum().backward()
+    assert [spy.call_count for spy in spies.values()] == [1, 1]
+    with pytest.raises(bnorm.UnsupportedError, match="second derivative"):
+        torch.autograd.grad(module(x).sum(), module.weight, create_graph=True)
+
+
+def one_rank_in_eval():
+    if RANK == 0:
+        x = torch.randn(4, 3, device=DEVICE)
+        assert_close(bt.SyncBatchNorm(3, eps=0.0, device=DEVICE).eval()(x), x)
+        assert (
+            bt.SyncBatchNorm(3, track_running_stats=False, device=DEVICE).eval()(x).mean().abs()
+            < 1e-6
+        )
+
+
+def half_buffers():
+    module = bt.SyncBatchNorm(1, momentum=1.0, device=DEVICE).half()
+    module(torch.full((25_000, 1), RANK, dtype=torch.float16, device=DEVICE))
+    assert (module.running_mean.item(), module.running_var.item()) == pytest.approx(
+        (1, 2 / 3), abs=1e-3
+    )
+
+
+def residual_of_another_type():
+    module = bt.SyncBatchNorm(3, device=DEVICE)
+    x = torch.randn(4, 3, device=DEVICE).bfloat16()
+    with pytest.raises(bnorm.Error, match="residual"):
+        module(x, torch.ones(1, 3, device=DEVICE))
+    assert module.num_batches_tracked == 0
+    assert module(x, torch.ones(4, 3, device=DEVICE)).dtype == torch.float32
+
+
+def process_groups():
+    groups = dist.new_group([0, 1]), dist.new_group([2])
+    module = bt.SyncBatchNorm(1, momentum=1.0, process_group=groups[RANK // 2], device=DEVICE)
+    module(column(RANK, RANK).to(DEVICE))
+    assert module.running_mean.item() == (0.5, 0.5, 2)[RANK]
+
+
+def data_parallel_and_fused():
+    torch.manual_seed(2)
+    stock = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 1)).to(DEVICE)
+    fused = bt.fuse(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock)))
+    assert (type(fused[1]), bt.report(fused)[0].fused) == (bt.SyncBatchNorm, "relu")
+    models = stock, nn.parallel.DistributedDataParallel(fused)
+    for x in torch.randn(3, 12, 3).to(DEVICE):
+        for model, batch in zip(models, (x, x.chunk(3)[RANK]), strict=True):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+    assert_close(fused.state_dict(), stock.state_dict())
+
+
+def subclasses_and_lazy_layers():
+    for layer in NormAct(1), nn.LazyBatchNorm2d():
+        x = (column(0, 2), column(8, 10), column())[RANK].reshape(-1, 1, 1, 1).to(DEVICE)
+        y = bt.SyncBatchNorm.convert_sync_batchnorm(layer.to(DEVICE))(x)
+        assert layer.running_mean.item() == pytest.approx(0.5)
+        assert bool((y < 0).any()) == (RANK == 0 and not isinstance(layer, NormAct))
+
+
+def fused_blocks():
+    torch.manual_seed(3)
+    stock = nn.Sequential(network()[:5], NormAct(16)).to(DEVICE)
+    fused = bt.SyncBatchNorm.convert_sync_batchnorm(bt.fuse(copy.deepcopy(stock)))
+    for x in torch.randn(3, 6, 3, 8, 8).to(DEVICE):
+        results = []
+        for model, batch in (stock, x), (fused, x.chunk(3)[RANK]):
+            y = model(batch := batch.clone().requires_grad_())
+            results.append((y, *torch.autograd.grad(y.sin().sum(), batch)))
+        same(results[1], [each.chunk(3)[RANK] for each in results[0]])
+    same(fused.state_dict(), stock.state_dict())
+    assert fusions(fused) == ["silu", "relu", "add + relu", "relu", "add + relu", None, "relu"]
+
+
+dist.init_process_group("gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=200), 3, RANK)
+for scenario in sys.argv[4:]:
+    globals()[scenario]()
+    print(scenario, flush=True)
+dist.barrier()
+dist.destroy_process_group()
