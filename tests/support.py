@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 DATA = Path(__file__).parent / "data"
 LAYOUTS = ["nchw", "nhwc"]
@@ -56,3 +57,26 @@ def python(code, status=0, **variables):
 
 def command(*arguments, status=0, **variables):
     return finish(start(Path(sys.executable).with_name("bnorm"), *arguments, **variables), status)
+
+
+def damaged(contents, count, seed=0):
+    """Copies of a file, each with a few bytes changed, dropped or repeated."""
+    random = np.random.default_rng(seed)
+    for _ in range(count):
+        copy = bytearray(contents)
+        for _ in range(random.choice([1, 1, 1, 3])):
+            at, length = random.integers(len(copy)), random.integers(1, 9)
+            kind = random.integers(8)
+            if kind == 0:
+                del copy[at : at + length]
+            elif kind == 1:
+                copy[at:at] = copy[at : at + length]
+            else:
+                copy[at] = (
+                    random.integers(256) if kind % 2 else copy[at] ^ (1 << random.integers(8))
+                )
+        yield bytes(copy)
+
+
+# Each reader meets these many damaged files. `make test-sweep` runs the longer count.
+FUZZED = [600, pytest.param(20_000, marks=pytest.mark.sweep)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from bnorm.arrays import version
 from bnorm.arrays.base import Array, Form
 from bnorm.call import run
 from bnorm.call.check import gradient_names
@@ -26,11 +27,7 @@ class Saved:
     def __init__(self, tape: run.Tape, x: Array, residual: Array) -> None:
         self._tape, self._call, self._x = tape, tape.call, x
         self._residual = residual if tape.call.problem.activation else None
-        self._versions = self._current_versions()
-
-    def _current_versions(self) -> tuple[int | None, int | None]:
-        version = self._call.library.version
-        return version(self._x), version(self._residual)
+        self._versions = version(x), version(self._residual)
 
     def _row(self, row: int) -> Array:
         layout = self._call.layout
@@ -127,7 +124,7 @@ def backward(
         raise BadTypeError(f"saved is of type {type(saved).__name__}; pass forward's second result")
     if out is not None and not isinstance(out, Grads):
         raise BadTypeError(f"out is of type {type(out).__name__}; pass bnorm.Grads(x=...)")
-    if saved._versions != saved._current_versions():
+    if saved._versions != (version(saved._x), version(saved._residual)):
         raise BadValueError("x or the residual was changed in place after forward; pass a copy")
     wanted = _EVERYTHING
     if needs is not None or accumulate is not False:

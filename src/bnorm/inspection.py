@@ -19,6 +19,7 @@ from bnorm.dispatch import choice, eligibility, health
 from bnorm.dispatch.decision import Decision
 from bnorm.errors import BadValueError
 
+_MOST_DIMENSIONS = 64  # NumPy's limit
 _LAYOUTS = {"nchw": False, "channels_first": False, "nhwc": True, "channels_last": True}
 
 
@@ -75,6 +76,8 @@ def described(
     """An array that does not exist. The shape is in logical order, (N, C, ...), in both layouts."""
     if not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in shape):
         raise BadValueError(f"x is {shape!r}; a shape is whole numbers that are not negative")
+    if len(shape) > _MOST_DIMENSIONS:
+        raise BadValueError(f"x has {len(shape)} dimensions; an array has up to {_MOST_DIMENSIONS}")
     device = str(device or "cpu").strip().lower()
     if not re.fullmatch(r"cpu|meta|(cuda|mps)(:\d+)?", device):
         raise BadValueError(f"device is {device!r}; use cpu, cuda, mps or meta")

@@ -4,9 +4,11 @@ import pickle
 import numpy as np
 import pytest
 from oracle import BF16
-from support import command
+from support import FUZZED, command, damaged
 
 import bnorm
+from bnorm.cli import problems
+from bnorm.definition.operands import Options
 
 
 def as_json(*arguments, **variables):
@@ -79,6 +81,7 @@ def test_files_as_people_save_them(tmp_path, values, options):
         (["integers.npy"], "--dtype f32"),
         (["100000x1000x1000x1000"], "GB of memory"),
         (["0x3"], "no values"),
+        (["9" * 5000 + "x3"], "digits"),
         (["8x3", "--eps", "-1"], "eps is -1"),
         (["8x3", "--dtype", "f8"], "float32"),
         (["8x3", "--layout", "hwcn"], "nchw"),
@@ -99,6 +102,35 @@ def test_one_line_errors(tmp_path, monkeypatch, arguments, message):
     result = command("compare", *arguments, status=1)
     assert (result.stdout, result.stderr.count("\n")) == ("", 0)
     assert message in result.stderr
+
+
+def test_compare_says_that_results_are_nan(tmp_path):
+    np.save(tmp_path / "x.npy", np.float32([[1, np.nan], [2, 3], [4, 1]]))
+    assert (
+        "results are NaN in some values of y: 3 on native"
+        in command("compare", tmp_path / "x.npy").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["32 64 56 56", "(32, 64, 56, 56)", "torch.Size([32, 64, 56, 56])"]
+)
+def test_a_shape_as_people_write_it(text):
+    assert problems.read(text, None, None, None).info.shape == (32, 64, 56, 56)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("count", FUZZED)
+def test_a_damaged_npy_file(tmp_path, count):
+    path, refused = tmp_path / "x.npy", 0
+    np.save(path, np.ones((2, 3), np.float32))
+    for contents in damaged(path.read_bytes(), count):
+        path.write_bytes(contents)
+        try:
+            problems.read(str(path), None, None, None).call("forward", Options(), False, False)
+        except bnorm.Error:
+            refused += 1
+    assert refused > count / 2
 
 
 def test_a_misspelt_variable_is_one_line_too():

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import DATA, command, finish, python, start
+from support import DATA, FUZZED, command, damaged, finish, python, start
 
 import bnorm
 from bnorm.backend import registry
@@ -114,6 +114,20 @@ def test_a_damaged_store_costs_one_warning(measurements, contents):
     assert ["cannot be read" in str(warning.message) for warning in caught] == [True]
     assert len(json.loads(store.path().read_text())["tunings"]) == 2
     assert store.path().with_suffix(".damaged").read_text(errors="surrogateescape") == contents
+
+
+@pytest.mark.filterwarnings("ignore:bnorm's tunings")
+@pytest.mark.parametrize("count", FUZZED)
+def test_any_damage_to_the_store_is_harmless(measurements, monkeypatch, count):
+    tune()
+    chosen = set()
+    for contents in damaged(store.path().read_bytes(), count):
+        store.path().write_bytes(contents)
+        monkeypatch.setattr(store, "_known", None)
+        decision = bnorm.explain(X)
+        assert str(decision).replace("\n", "").isprintable()
+        chosen.add(decision.backend)
+    assert chosen == {"native", "onednn"}
 
 
 def test_a_store_that_cannot_be_written(measurements, monkeypatch, tmp_path):

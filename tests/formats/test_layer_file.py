@@ -1,10 +1,13 @@
 import copy
+import json
+import os
 import pickle
+import zipfile
 
 import numpy as np
 import pytest
 from oracle import BF16
-from support import DATA, noise
+from support import DATA, FUZZED, damaged, noise
 
 import bnorm
 
@@ -56,3 +59,59 @@ def test_files_that_are_not_layers(tmp_path):
     ):
         with pytest.raises(bnorm.Error, match=message):
             bnorm.BatchNorm.load(tmp_path / f"{name}.npz")
+
+
+@pytest.mark.parametrize("count", FUZZED)
+def test_a_damaged_file_is_an_error_or_the_same_layer(tmp_path, count):
+    path, refused = tmp_path / "layer.npz", 0
+    want = bnorm.BatchNorm.load(DATA / "layer-v1.npz").__getstate__()
+    for contents in damaged((DATA / "layer-v1.npz").read_bytes(), count):
+        path.write_bytes(contents)
+        try:
+            np.testing.assert_equal(bnorm.BatchNorm.load(path).__getstate__(), want)
+        except bnorm.Error:
+            refused += 1
+    assert refused > count / 2
+
+
+@pytest.mark.parametrize("value", [[], {}, "text", -1, 1e999, [[["deep"]]]], ids=str)
+def test_options_of_another_type(tmp_path, value):
+    stored, path = dict(np.load(DATA / "layer-v1.npz")), tmp_path / "layer.npz"
+    options = json.loads(stored["options"].item())
+    for name in None, *(options.keys() - ({"axis"} if value == -1 else set())):
+        text = json.dumps(value if name is None else options | {name: value})
+        np.savez(path, **stored | {"options": text})
+        with pytest.raises(bnorm.Error, match="not a layer"):
+            bnorm.BatchNorm.load(path)
+
+
+def test_files_that_ask_for_much_memory(tmp_path):
+    path = tmp_path / "layer.npz"
+    np.savez_compressed(path, version=1, running_mean=np.zeros(34 << 20))
+    with pytest.raises(bnorm.Error, match="expands to more than 256 MB"):
+        bnorm.BatchNorm.load(path)
+    with zipfile.ZipFile(path, "w") as archive, archive.open("version.npy", "w") as member:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (2**50,)}
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(bnorm.Error, match="more values than it holds"):
+        bnorm.BatchNorm.load(path)
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_saving_keeps_links_and_the_mode(tmp_path, link):
+    target, other = tmp_path / "target.npz", tmp_path / "other.npz"
+    bnorm.BatchNorm(20).save(target)
+    target.chmod(0o640)
+    getattr(other, link)(target)
+    bnorm.BatchNorm(5).save(other)
+    assert (len(bnorm.BatchNorm.load(target).weight), target.stat().st_mode & 0o777) == (5, 0o640)
+    assert other.samefile(target)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    bnorm.BatchNorm(2).save(tmp_path / "layer.npz")
+    monkeypatch.setattr(os, "fsync", lambda file: os.close(-1))
+    with pytest.raises(OSError, match="Bad file"):
+        bnorm.BatchNorm(5).save(tmp_path / "layer.npz")
+    assert [len(bnorm.BatchNorm.load(path).weight) for path in tmp_path.iterdir()] == [2]

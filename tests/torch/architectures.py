@@ -1,4 +1,4 @@
-"""Public architectures, fused against stock: what could fuse, what does, and how far results differ.
+"""Public architectures, fused against stock: what could fuse, what does, and how results differ.
 
 `make test-models` runs this file, and prints the table of docs/models.md.
 """

@@ -70,7 +70,7 @@ def describe(array: Array, name: str) -> Info:
     if type(view) is np.ndarray:
         info = numpy_arrays.describe(view)
     elif module := _module_for(type(view)):
-        info = module.describe(view)
+        info = module.describe(view, name)
     else:
         info = sparse_arrays.describe_scipy(view)
     return info._replace(borrowed=view is not array)
@@ -90,6 +90,16 @@ def convert(array: Array, source: Info, library: Library) -> Array:
     return library.adopt(source.library.to_numpy(array))
 
 
+def version(array: Array) -> int | None:
+    """A count of the writes to an array, where its library keeps one."""
+    kind = type(array)
+    if array is None or kind is np.ndarray:
+        return None
+    torch = sys.modules.get("torch")
+    is_tensor = torch is not None and issubclass(kind, torch.Tensor)
+    return array._version if is_tensor and not array.is_inference() else None
+
+
 def nbytes(value: Array) -> int:
     """The memory of an array, dense or sparse, or of all those in a list or tuple."""
     if value is None or isinstance(value, list | tuple):
@@ -102,7 +112,7 @@ def nbytes(value: Array) -> int:
 
 class _Signers(dict[type, Callable[[Array], Hashable]]):
     def __missing__(self, kind: type) -> Callable[[Array], Hashable]:
-        if module := _module_for(kind):
+        if (module := _module_for(kind)) and kind in module.PLAIN:
             return self.setdefault(kind, module.signature)
         return lambda array: describe(array, "an argument")
 
@@ -120,4 +130,5 @@ __all__ = [
     "convert",
     "describe",
     "nbytes",
+    "version",
 ]

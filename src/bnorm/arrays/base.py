@@ -65,6 +65,9 @@ class Library(ABC):
         """Of an array that is not empty."""
         return self.raw_address(array) or no_memory()
 
+    def require_memory(self, array: Array, name: str) -> None:  # noqa: B027
+        """Raise if the array has less memory than its shape says, where the library allows that."""
+
     def threads(self) -> int:
         return process.default_threads()
 
@@ -123,10 +126,6 @@ class Library(ABC):
 
     def synchronize(self, device: str) -> None:  # noqa: B027
         """Wait for the work that was queued on a device."""
-
-    def version(self, array: Array) -> int | None:
-        """A count of the writes to this array, where the library keeps one."""
-        return None
 
     def mark_written(self, array: Array) -> None:  # noqa: B027
         """Tell the library that a kernel wrote to this array behind its back."""

@@ -9,12 +9,14 @@ import numpy as np
 from bnorm.arrays import numpy_arrays
 from bnorm.arrays.base import Allocator, Array, Form, Info, Library
 
+PLAIN = (cupy.ndarray,)
+
 
 def signature(array: Array) -> Hashable:
     return array.shape, array.strides, array.dtype, array.device.id, array.data.ptr % array.itemsize
 
 
-def describe(array: Array) -> Info:
+def describe(array: Array, name: str) -> Info:
     size = array.itemsize
     is_aligned = not any(bytes_ % size for bytes_ in (array.data.ptr, *array.strides))
     strides = tuple(stride // size for stride in array.strides)
@@ -67,7 +69,7 @@ class _CuPy(Library):
         return cupy.asnumpy(array, order="A")
 
     def footprint(self, array: Array) -> np.ndarray:
-        strides = describe(array).strides
+        strides = describe(array, "an array").strides
         return numpy_arrays.over_addresses(array.data.ptr, array.shape, strides, array.itemsize)
 
     def copy(self, target: Array, source: Array) -> None:

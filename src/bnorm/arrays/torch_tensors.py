@@ -9,24 +9,49 @@ import torch
 
 from bnorm.arrays import numpy_arrays
 from bnorm.arrays.base import Allocator, Array, Form, Info, Library
-from bnorm.errors import BadTypeError
+from bnorm.errors import BadTypeError, BadValueError
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)  # `signature` says all of these, but not of a subclass
 _STRIDED = torch.strided
 _SAME_SIZE = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 
 def signature(tensor: torch.Tensor) -> Hashable:
-    if tensor.layout is _STRIDED:
-        where = tensor.is_cpu or tensor.device
-        return tensor.shape, tensor.stride(), tensor.dtype, where, tensor.is_neg()
-    return tensor.shape, tensor.dtype, tensor.device
+    try:
+        room = tensor.untyped_storage().nbytes()
+    except NotImplementedError:  # it is sparse
+        return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+    # A dense tensor whose storage has shrunk must not find the plan of one whose storage has not.
+    if offset := tensor.storage_offset():
+        room = min(room - int(offset) * tensor.itemsize, tensor.nbytes)
+    where = tensor.is_cpu or tensor.device
+    return tensor.shape, tensor.stride(), tensor.dtype, where, tensor.is_neg(), room
 
 
-def describe(tensor: torch.Tensor) -> Info:
+def require_memory(tensor: torch.Tensor, name: str) -> None:
+    """A storage can be resized under its views, as FSDP does, and a subclass need not have one."""
+    if tensor.layout is not _STRIDED or tensor.is_meta or not tensor.numel():
+        return
+    try:
+        storage = tensor.untyped_storage()
+        room = storage.nbytes() if storage.data_ptr() else 0
+    except RuntimeError:
+        room = 0
+    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + reach + 1) * tensor.itemsize
+    if room < needed:
+        raise BadValueError(
+            f"{name} has no memory behind some of its values: it needs {needed} bytes, and its "
+            f"storage has {room}. Was that freed or resized, or is it a wrapper subclass?"
+        )
+
+
+def describe(tensor: torch.Tensor, name: str) -> Info:
     sparse = tensor.layout is not _STRIDED
     if tensor.is_nested or tensor.is_mkldnn:
         raise BadTypeError("a nested or mkldnn tensor has no plain memory; pass a dense tensor")
+    require_memory(tensor, name)
     strides = (0,) * tensor.dim() if sparse else tensor.stride()
     quirk = "is a lazily negated view" if tensor.is_neg() else None
     dtype = str(tensor.dtype).removeprefix("torch.")
@@ -50,6 +75,9 @@ class _Torch(Library):
         if device == "cpu":
             return np.empty((rows, channels))
         return torch.empty((rows, channels), dtype=torch.float64, device=device)
+
+    def require_memory(self, array: Array, name: str) -> None:
+        require_memory(array, name)
 
     def rows(self, block: Array) -> Sequence[Array]:
         return (torch.from_numpy(block) if type(block) is np.ndarray else block).unbind()
@@ -93,10 +121,6 @@ class _Torch(Library):
 
     def is_writable(self, array: Array) -> bool:
         return True
-
-    def version(self, array: Array) -> int | None:
-        is_counted = isinstance(array, torch.Tensor) and not array.is_inference()
-        return int(array._version) if is_counted else None
 
     def borrow(self, array: Array) -> Array:
         return torch.from_dlpack(array) if hasattr(array, "__dlpack__") else torch.as_tensor(array)

@@ -17,6 +17,7 @@ from bnorm.definition.problem import GRADIENTS, Problem
 from bnorm.errors import BadShapeError, BadTypeError, BadValueError
 
 _PER_CHANNEL = ("weight", "bias", "mean", "var")
+_MOST_VALUES = 2**59  # so that every offset in bytes fits a signed 64-bit integer
 
 
 def check_eps(eps: object, frozen: bool) -> float:
@@ -100,6 +101,8 @@ def forward_call(
     info = arrays.describe(x, "x")
     if info.dtype not in ITEMSIZES:
         raise BadTypeError(f"x has dtype {info.dtype}; use one of {', '.join(ITEMSIZES)}")
+    if math.prod(max(size, 1) for size in info.shape) > _MOST_VALUES:
+        raise BadValueError(f"x has shape {info.shape}; no array has more than 2^59 values")
     layout = collapse(info.shape, info.strides, channel_axes(options.axis, len(info.shape)))
     slots = {
         name: None if array is None else _per_channel(name, array, layout, info.device)

@@ -72,7 +72,7 @@ class Copies:
     """The steps for one call, worked out once."""
 
     def __init__(self, call: Call) -> None:
-        self._call = call
+        self._call, self._slots = call, call.inputs + call.outputs
         self._readers = [_reader(call, slot) for slot in call.inputs]
         self._openers = [_opener(call, slot) for slot in call.outputs]
         self._closers = [_closer(call, slot) for slot in call.outputs]
@@ -86,6 +86,9 @@ class Copies:
         self, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
         """The kernel's inputs and outputs. Nothing of the caller's has been written yet."""
+        for slot, array in zip(self._slots, (*inputs, *outputs), strict=True):
+            if slot and slot.given and not slot.given.borrowed:
+                slot.given.library.require_memory(array, slot.name)
         if self._has_out:
             overlap.check_outputs(self._call, inputs, outputs)
         return (

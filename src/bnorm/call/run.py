@@ -14,8 +14,10 @@ from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
 from bnorm.dispatch import cache, choice
 from bnorm.errors import Error
+from bnorm.host import stacks
 
 NO_GRADIENTS = Grads()
+_stack = stacks.this
 # Makes a record from all its fields, in 0.1 us where a NamedTuple's constructor takes 0.3.
 record = tuple.__new__
 
@@ -24,6 +26,8 @@ class Plan:
     __slots__ = ("allocators", "backend", "call", "copies", "direct", "kernel", "threads", "used")
 
     def __init__(self, call: Call, strict: str | None) -> None:
+        if _stack.is_small:  # even loading a back end would overflow it
+            stacks.refuse()
         self.call = call
         self.backend, _, self.kernel = choice.require(call, strict)
         self.copies = copies.Copies(call)
@@ -80,6 +84,8 @@ def plan_forward(
 
 def write(plan: Plan, inputs: Inputs, out: Array, stats: Array) -> tuple[Array, Array, Array]:
     """Run a forward kernel. Returns y, z if the plan has it, and the kernel's workspace."""
+    if _stack.is_small:
+        stacks.refuse()
     if plan.direct:
         new_y, new_z = plan.allocators
         y, z = new_y(inputs[0]), new_z(inputs[0])
@@ -135,6 +141,8 @@ def backward(
         if key is not None:
             cache.keep(key, plan)
 
+    if _stack.is_small:
+        stacks.refuse()
     if plan.direct:
         new_x, new_weight, new_bias, new_residual = plan.allocators
         grads = record(Grads, (new_x(x), new_weight(x), new_bias(x), new_residual(x)))

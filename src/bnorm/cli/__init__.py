@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from bnorm.cli import compare, explain, info, onnx, tune
+from bnorm.cli.output import as_text
 from bnorm.errors import Error
 
 app = typer.Typer(
@@ -19,10 +20,10 @@ for command in (info.info, explain.explain, compare.compare, tune.tune, onnx.onn
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *where, **line: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *where, **line: f"warning: {as_text(message)}\n"
     try:
         app(prog_name="bnorm")
     except MemoryError as error:
         sys.exit(f"error: out of memory{f': {error}' if str(error) else ''}")
     except Error as error:
-        sys.exit(f"error: {error}")
+        sys.exit("error: " + "\n".join(map(as_text, str(error).split("\n"))))

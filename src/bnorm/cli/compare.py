@@ -26,6 +26,7 @@ class Row(NamedTuple):
     seconds: float | None = None
     of_copy: float | None = None  # speed, as a share of a plain copy's
     reasons: list[str] | None = None
+    nan_results: int = 0  # values of y that are NaN, which the errors leave out if rightly so
 
 
 def _run(op: str, arrays: dict[str, Any], backend: str, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -100,7 +101,9 @@ def _measure(given: problems.Input, op: str, problem: Problem) -> tuple[list[Row
                     break
             else:
                 sides[name] = functools.partial(_run, op, arrays, name, options)
-                rows[name] = Row(name, *_errors(sides[name](), exact))
+                got = sides[name]()
+                nans = int(np.isnan(got[0].astype(np.float32)).sum())
+                rows[name] = Row(name, *_errors(got, exact), nan_results=nans)
     del exact
 
     copies = copiers(problem.nbytes, problem.threads, compiled="native" in sides)
@@ -163,6 +166,11 @@ def compare(
         ),
     )
     print(f"\nA plain copy of the same bytes takes {copy * 1e3:.3f} ms.")
+    if spoilt := [f"{row.nan_results:,} on {row.backend}" for row in rows if row.nan_results]:
+        print(
+            f"The results are NaN in some values of y: {', '.join(spoilt)}. "
+            "A NaN or an infinity in x spoils its channel; the errors are those of the rest."
+        )
     for row in rows:
         if row.reasons:
             print(f"{row.backend} did not run: {'; '.join(row.reasons)}")

@@ -118,4 +118,4 @@ def onnx(
         ),
     )
     if common:
-        print("\nFor every node:", *against(common), sep="\n  ")
+        print("\nFor every node:", *map(output.as_text, against(common)), sep="\n  ")

@@ -15,6 +15,11 @@ from rich.text import Text
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
+def as_text(value: object) -> str:
+    """With control characters spelt out, since a name from a file may hold a terminal's codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         value = vars(value)
@@ -24,6 +29,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
+    if isinstance(value, bytes):  # a name that is not UTF-8
+        return value.decode(errors="backslashreplace")
     # JSON has no NaN or infinity.
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -37,7 +44,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+        table.add_row(*(Text("" if cell is None else as_text(cell)) for cell in row))
     console = Console()
     # A pipe has no width, and a row that stays on one line can be searched.
     (console if console.is_terminal else Console(width=1000)).print(table)

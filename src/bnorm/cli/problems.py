@@ -1,6 +1,7 @@
 """A problem as the command line gives it: a shape with options, or a `.npy` file."""
 
 import math
+import os
 import re
 from typing import Annotated, NamedTuple
 
@@ -15,6 +16,8 @@ from bnorm.definition.activations import TABLE
 from bnorm.definition.description import Call
 from bnorm.definition.layout import dense_strides
 from bnorm.definition.operands import Inputs, Options
+from bnorm.definition.problem import Problem
+from bnorm.dispatch.trial import Trial
 from bnorm.errors import BadTypeError, BadValueError
 from bnorm.host import process
 
@@ -43,9 +46,7 @@ Frozen = Annotated[bool, typer.Option("--frozen", help="Train with stored statis
 Threads = Annotated[int | None, typer.Option(help="Default: all that may be used.")]
 Device = Annotated[str, typer.Option(help="cpu or cuda.")]
 
-_SHAPE = re.compile(r"[(\[]?\s*\d+(\s*[x×X,]\s*\d+)*[\s,]*[)\]]?")  # noqa: RUF001
-# The float64 reference holds about this many bytes for each value of x, beside the tensors.
-_REFERENCE_BYTES = 56
+_SHAPE = re.compile(r"(?:torch\.Size\()?[(\[]?\s*+\d++(\s*+[x×X*,]?\s*+\d++)*+[\s,]*+[)\]]{0,2}")  # noqa: RUF001
 
 
 class Input(NamedTuple):
@@ -62,7 +63,7 @@ class Input(NamedTuple):
         size = math.prod(self.info.shape)
         if size == 0:
             raise BadValueError(f"the shape {self.info.shape} has no values to measure")
-        needed = size * (_REFERENCE_BYTES + 8 * ITEMSIZES[self.info.dtype])
+        needed = Trial.nbytes(Problem("forward", size, 1, 1, self.info.dtype))
         if (free := process.free_memory()) is not None and needed > free:
             raise BadValueError(
                 f"the shape {self.info.shape} needs about {needed / 1e9:,.1f} GB of memory "
@@ -72,6 +73,8 @@ class Input(NamedTuple):
 
 def _open(path: str) -> np.ndarray:
     try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise BadValueError(f"{path} is not a regular file")
         with open(path, "rb") as file:
             if file.read(6) != np.lib.format.MAGIC_PREFIX:
                 raise BadValueError(f"{path} is not a .npy file; write one with numpy.save")
@@ -89,7 +92,7 @@ def _open(path: str) -> np.ndarray:
                 f"{path} holds pickled objects; save a plain float array"
             ) from error
         raise BadValueError(
-            f"{path} is truncated or damaged: {str(error).splitlines()[0]}"
+            f"{path} is truncated or damaged: {str(error).partition(chr(10))[0]}"
         ) from error
 
 
@@ -105,6 +108,8 @@ def read(
     source: str, dtype: str | None, layout: str | None, axis: str | None, device: str = "cpu"
 ) -> Input:
     if _SHAPE.fullmatch(source.strip()):
+        if re.search(r"\d{31}", source):
+            raise BadValueError("the shape has a dimension of more than 30 digits")
         shape = tuple(map(int, re.findall(r"\d+", source)))
         return Input(inspection.described(shape, dtype, layout, device), _axis(axis, 1), None)
 

@@ -5,7 +5,7 @@ It is plain arithmetic, so it takes numbers, arrays or tensors, which should be 
 
 from typing import Any
 
-from bnorm.definition.conventions import Convention, check_momentum
+from bnorm.definition.conventions import Convention
 from bnorm.errors import BadValueError
 
 
@@ -13,8 +13,6 @@ def share(rule: Convention, momentum: float | None, updates_so_far: Any) -> Any:
     """The weight of the newest batch. No momentum means a plain average."""
     if momentum is None:
         return 1 / (updates_so_far + 1)
-    if type(momentum) is not float or not 0 <= momentum <= 1:
-        check_momentum(momentum)
     return momentum if rule.momentum_weights_batch else 1 - momentum
 
 

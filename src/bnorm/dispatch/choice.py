@@ -8,7 +8,7 @@ from bnorm import settings
 from bnorm.backend import registry
 from bnorm.backend.base import DEFAULT, Kernel
 from bnorm.definition.description import Call
-from bnorm.dispatch import eligibility, tuning
+from bnorm.dispatch import eligibility, health, tuning
 from bnorm.dispatch.decision import Decision
 from bnorm.dispatch.store import Timing
 from bnorm.errors import UnsupportedError
@@ -25,7 +25,13 @@ def _timings(call: Call, may_measure: bool) -> tuple[Timing, ...]:
     if may_measure and settings.current().autotune and problem.op != "backward":
         with tuning.lock:
             if tuning.is_tunable(problem) and not tuning.stored(problem, call.library):
-                tuning.measure(problem, call.library)
+                try:
+                    tuning.measure(problem, call.library)
+                except Exception as error:
+                    # Its scratch data and float64 check take many times what the call does.
+                    if not health.is_out_of_memory(error):
+                        raise
+                    settings.log.info("there is too little memory to tune %s", problem)
     return tuning.stored(problem, call.library)
 
 
@@ -40,10 +46,11 @@ def ranking(call: Call, strict: str | None, measured: bool = True) -> Iterator[t
     yield from ((name, now.preferred_by) for name in now.prefer)
     if measured:
         timings = _timings(call, may_measure=True)
+        # On a tiny problem, noise can put the reference first.
         yield from (
             (t.backend, "tuning")
             for t in timings
-            if t.seconds is not None and t.backend in registry.ORDER
+            if t.seconds is not None and t.backend in registry.ORDER and t.backend != "reference"
         )
     yield from ((name, "default") for name in registry.ORDER)
 

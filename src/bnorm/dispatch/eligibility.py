@@ -7,6 +7,8 @@ from bnorm.backend.base import Kernel
 from bnorm.definition.problem import Problem
 from bnorm.dispatch import health
 
+_last_failure: dict[str, tuple[Problem, str]] = {}  # to explain it, not to prevent another try
+
 
 def switches(name: str, op: str | None) -> list[str]:
     return [
@@ -32,15 +34,27 @@ def objections(
         return found
     if fault := health.checked(name, library, problem.device).fault:
         return [*found, fault]
+    if complete and _last_failure.get(name, (None,))[0] == problem:
+        found.append(_last_failure[name][1])
     return found + backend.objections(problem)
 
 
 def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kernel | None:
-    """None if the back end fails, which drops it."""
+    """None if the back end fails. That drops it, unless the fault lies with this shape alone."""
     if problem.size == 0 or (problem.frozen and problem.stage == "moments"):
         return empty.prepare(problem, library)
     try:
         return registry.get(name).prepare(problem, library, variant)
     except Exception as error:
-        health.drop_for(name, f"prepare {problem}", error)
+        if health.is_out_of_memory(error):
+            raise
+        action, ordinary = (
+            f"prepare {problem}",
+            problem._replace(outer=8, channels=8, inner=8, batch=8),
+        )
+        try:
+            registry.get(name).prepare(ordinary, library, variant)
+        except Exception:
+            health.drop_for(name, action, error)
+        _last_failure[name] = problem, health.failure(action, error)
         return None

@@ -24,7 +24,10 @@ _lock = process.Lock()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
+    """Loaders and PyTorch's allocator say so only in words."""
+    words = "cannot allocate memory", "can't allocate memory", "failed to map segment"
+    is_said = any(each in str(error).lower() for each in words)
+    return is_said or isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
 
 
 def drop(name: str, fault: str) -> None:
@@ -39,12 +42,16 @@ def drop(name: str, fault: str) -> None:
     warnings.warn(f"bnorm will not use {name}: {fault}", RuntimeWarning, stacklevel=2)
 
 
+def failure(action: str, error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"it failed to {action}: {cause}"
+
+
 def drop_for(name: str, action: str, error: Exception) -> None:
     if is_out_of_memory(error):
         raise error
     settings.log.debug("%s failed to %s", name, action, exc_info=error)
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    drop(name, f"it failed to {action}: {cause}")
+    drop(name, failure(action, error))
 
 
 def loaded(name: str) -> Health:
@@ -61,8 +68,12 @@ def loaded(name: str) -> Health:
 
 
 def _known_answer(backend: Backend, library: Library, device: str) -> str | None:
-    for inner in (1, 5):
-        forward = Problem("forward", 6, 8, inner, "float32", device, eps=1e-3)
+    shapes, threads = [(6, 8, 1), (6, 8, 5)], 1
+    if "cuda" not in backend.support.devices:
+        # A CPU library divides only a larger problem among threads, and may get that wrong.
+        shapes, threads = [*shapes, (2048, 32, 1), (8, 32, 256)], max(library.threads(), 2)
+    for shape in shapes:
+        forward = Problem("forward", *shape, "float32", device, threads, eps=1e-3)
         forward = forward._replace(weight="float32", bias="float32")
         infer = forward._replace(op="infer", frozen=True, mean="float32", var="float32")
         for problem, then in ((forward, forward.backward(backend.name)), (infer, None)):

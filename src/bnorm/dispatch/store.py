@@ -11,6 +11,7 @@ from bnorm.host import files, process
 
 VERSION = 1
 _LOCK_SECONDS = 30
+_MOST_BYTES = 64 << 20  # about 60,000 tunings
 
 
 class Timing(NamedTuple):
@@ -44,7 +45,9 @@ def _timing(fields: dict[str, Any]) -> Timing:
     is_timed = isinstance(timing.seconds, float) and 0 <= timing.seconds < math.inf
     is_rejected = timing.seconds is None and isinstance(timing.rejected, str)
     names_are_text = isinstance(timing.backend, str) and isinstance(timing.variant, str)
-    if not (names_are_text and (is_timed or is_rejected)):
+    if not (
+        names_are_text and (is_timed or is_rejected) and "".join(map(str, timing)).isprintable()
+    ):
         raise ValueError(f"{fields} is not a timing")
     return timing
 
@@ -52,6 +55,8 @@ def _timing(fields: dict[str, Any]) -> Timing:
 def _read() -> Tunings | None:
     """None if the file is there and cannot be used."""
     try:
+        if path().stat().st_size > _MOST_BYTES:
+            raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MB")
         stored = json.loads(path().read_bytes())
         if stored["version"] != VERSION:
             raise ValueError(f"its version is {stored['version']!r}, not {VERSION}")

@@ -44,6 +44,11 @@ class Trial:
         self._inputs = [a if a is None else library.adopt(a, problem.device) for a in self._host]
         self._outputs = self._allocate(library, problem.device)
 
+    @staticmethod
+    def nbytes(problem: Problem) -> int:
+        """The float64 reference holds about 56 bytes for each value, beside eight tensors."""
+        return 56 * problem.size + 8 * problem.nbytes
+
     def _allocate(self, library: Library, device: str) -> dict[str, Array]:
         problem = self.problem
         wanted = {"y": (problem.size, problem.dtype)}

@@ -78,6 +78,9 @@ def measure(
     problem: Problem, library: Library, after_round: Callable[[], None] = lambda: None
 ) -> bool:
     """Time every eligible back end on scratch data. Returns whether the result reached the disk."""
+    needed, free = Trial.nbytes(problem), process.free_memory()
+    if problem.device == "cpu" and free is not None and needed > free:
+        raise MemoryError(f"tuning needs about {needed:,} bytes, and {free:,} are free")
     trial = Trial(problem, library)
     sides, rejected = {}, []
     for (name, variant), kernels in _candidates(problem, library).items():

@@ -9,10 +9,9 @@ import io
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -20,6 +19,9 @@ from bnorm.errors import BadValueError
 from bnorm.host import files
 
 VERSION = 1
+# What a compressed file may expand to. bnorm's own are not compressed, and have no limit.
+MOST_EXPANDED = 256 << 20
+_MOST_OPTIONS = 1 << 20
 
 
 def write(
@@ -33,17 +35,45 @@ def write(
     files.write_atomically(Path(path), buffer.getvalue())
 
 
+def _arrays(file: BinaryIO) -> dict[str, np.ndarray]:
+    if not zipfile.is_zipfile(file):
+        raise ValueError("it is not a whole .npz file")
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if sum(m.file_size for m in members) > max(MOST_EXPANDED, os.fstat(file.fileno()).st_size):
+            raise ValueError(f"it expands to more than {MOST_EXPANDED >> 20} MB")
+        # NumPy reads only these two, and the others expand without a bound on each step.
+        if {m.compress_type for m in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+            raise ValueError("it is compressed in a way that NumPy does not write")
+        # Each is read whole, which checks its CRC.
+        return {m.filename.removesuffix(".npy"): _array(archive.read(m)) for m in members}
+
+
+def _array(contents: bytes) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(io.BytesIO(contents), allow_pickle=False)
+    except MemoryError:
+        if len(contents) > MOST_EXPANDED:
+            raise
+        raise ValueError("an array claims far more values than it holds") from None
+
+
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
     """The options and the arrays. A fault that the block finds in them is laid to the file."""
     with open(path, "rb") as file:
         try:
-            if not zipfile.is_zipfile(file):
-                raise ValueError("it is not a whole .npz file")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as stored:
-                if (version := stored["version"].item()) != VERSION:
-                    raise ValueError(f"its format is version {version}; upgrade bnorm to read it")
-                yield json.loads(stored["options"].item()), stored
-        except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise BadValueError(f"{path} is not a layer that bnorm can load: {error}") from error
+            stored = _arrays(file)
+            if (version := stored["version"].item()) != VERSION:
+                raise ValueError(f"its format is version {version!r}; upgrade bnorm to read it")
+            if stored["options"].nbytes > _MOST_OPTIONS:
+                raise ValueError("its options take more than 1 MB")
+            options = json.loads(stored["options"].item())
+            if not isinstance(options, dict):
+                raise ValueError("its options are not a JSON object")
+            yield options, stored
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile, zlib and NumPy each have several kinds
+            cause = f"it has no {error}" if type(error) is KeyError else error
+            raise BadValueError(f"{path} is not a layer that bnorm can load: {cause}") from error

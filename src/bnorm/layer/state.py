@@ -1,6 +1,7 @@
 """A layer's state: as a mapping under a framework's names, and as the contents of a file."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,16 +11,16 @@ from bnorm import arrays
 from bnorm.arrays import NUMPY, Array
 from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.definition import conventions
+from bnorm.definition.layout import channel_axes
 from bnorm.errors import BadTypeError, BadValueError
 from bnorm.formats import layer_file
 
 ARRAYS = ("weight", "bias", "running_mean", "running_var")
 _COUNTER, _LOG_STD = "num_batches_tracked", "log10stdev"
 _PENDING = ("pending_mean", "pending_var")
-_OPTIONS = (
-    *("convention", "eps", "momentum", "axis", "activation", "backend"),
-    *("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred"),
-)
+_FLAGS = ("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred")
+_OPTIONS = ("convention", "eps", "momentum", "axis", "activation", "backend", *_FLAGS)
+_HIGHEST_RANK = 64
 
 Layer = Any  # bnorm.BatchNorm, which imports this module
 
@@ -120,13 +121,24 @@ def save(layer: Layer, path: str | os.PathLike[str]) -> None:
 def _rebuild(kind: type, options: dict[str, Any], stored: Mapping[str, np.ndarray]) -> Layer:
     dtypes, count, training = (options.pop(name) for name in ("dtypes", _COUNTER, "training"))
     options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+    if not (isinstance(count, int | float) and 0 <= count < 2**63 and count == int(count)):
+        raise ValueError(f"its {_COUNTER} is {count!r}")
+    if options.keys() != set(_OPTIONS) or not set(dtypes) <= {*ARRAYS, *_PENDING}:
+        raise ValueError(f"it has the options {list(options)} and the arrays {list(dtypes)}")
+    for name, value in ("training", training), *((name, options[name]) for name in _FLAGS):
+        if value not in (True, False, None):
+            raise ValueError(f"its {name} is {value!r}")
+    channel_axes(options["axis"], _HIGHEST_RANK)
+    if not all(re.fullmatch(r"(b?float|u?int)\d\w*", name) for name in dtypes.values()):
+        raise ValueError(f"its arrays have the types {dtypes}")
     shape = stored["running_mean"].shape
     layer = kind(shape, scale="weight" in dtypes, center="bias" in dtypes, **options)
     shapes = dict.fromkeys([*dtypes, *ARRAYS[2:]], shape)
     values = checked({name: stored[name] for name in dtypes}, shapes, "its state")
     for name in values.keys() & ARRAYS:
         setattr(layer, name, values[name].astype(dtype_named(dtypes[name])))
-    layer._pending = tuple(values[name] for name in _PENDING if name in values) or None
+    if values.keys() & _PENDING:
+        layer._pending = tuple(values[name] for name in _PENDING)
     layer.num_batches_tracked, layer.training = int(count), bool(training)
     return layer
 

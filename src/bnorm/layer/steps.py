@@ -50,7 +50,9 @@ def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
     _check_statistics(layer, call)
     rule = conventions.named(layer.convention)
     correction = running.correction(rule, call.problem.count)
-    share = running.share(rule, layer.momentum, layer.num_batches_tracked)
+    share = running.share(
+        rule, conventions.check_momentum(layer.momentum), layer.num_batches_tracked
+    )
 
     y, tape = run.forward(inputs, options, out)
     saved = Saved(tape, inputs.x, inputs.residual)
@@ -61,7 +63,7 @@ def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
         )
         with np.errstate(all="ignore"):
             new = running.moved(
-                old_mean, old_var, np.asarray(mean), np.asarray(var), float(share), correction
+                old_mean, old_var, np.asarray(mean), np.asarray(var), share, correction
             )
         if layer.deferred:
             layer._pending = new
@@ -90,8 +92,12 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
     if out is not None and (_share_memory(out, x) or _share_memory(out, residual)):
         return Step(y, mean, var, None, {})
 
+    versions = arrays.version(x), arrays.version(residual if options.activation else None)
+
     def saved() -> Saved:
-        return Saved(run.forward(inputs, options)[1], x, residual)
+        late = Saved(run.forward(inputs, options)[1], x, residual)
+        late._versions = versions
+        return late
 
     kept = {"stats": per_channel, "x": x, "residual": residual}
     return Step(y, mean.copy(), var.copy(), saved, kept)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from bnorm.onnx import loading, operator
+from bnorm.onnx import limits, loading, operator
 
 
 class BatchNormalization(OpRun):
@@ -43,8 +43,10 @@ class Evaluator:
 
     def __init__(self, model: loading.Source, *, fix_gamma: Iterable[str] = ()) -> None:
         loaded = loading.load(model)
-        operator.mark_fixed_gamma(loaded, fix_gamma)
-        self._evaluator = _Reference(loaded)
+        with limits.damage_is_an_error():
+            limits.check_expansion(loaded)
+            operator.mark_fixed_gamma(loaded, fix_gamma)
+            self._evaluator = _Reference(loaded)
 
     def run(self, outputs: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them for None."""

@@ -1,16 +1,16 @@
 """Find a model's BatchNormalization nodes, and make a layer of each."""
 
-import contextlib
 import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import onnx
-from google.protobuf.message import EncodeError
 
+from bnorm.errors import BadValueError
 from bnorm.layer import BatchNorm
-from bnorm.onnx import loading, operator
-from bnorm.onnx.scopes import RunTimeValueError, Scope
+from bnorm.onnx import limits, loading, operator, shapes
+from bnorm.onnx.constants import RunTimeValueError
+from bnorm.onnx.scopes import Scope
 
 
 class Node(NamedTuple):
@@ -37,6 +37,8 @@ def _describe(scope: Scope, name: str) -> tuple[list[int | str] | None, str | No
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
         for d in kind.shape.dim
     ]
+    if kind.elem_type not in onnx.helper.get_all_tensor_dtypes():
+        raise BadValueError(f"{name!r} has the element type {kind.elem_type}, which is unknown")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
     return dims if kind.HasField("shape") else None, dtype
 
@@ -47,46 +49,35 @@ def _node(scope: Scope, node: onnx.NodeProto, taken: set[str]) -> Node:
     if output in taken:  # two branches may use one name
         output = scope.path + node.output[0]
     shape, dtype = _describe(scope, node.input[0])
-    values = []
+    values, described = [], (name, output, shape, dtype, meaning)
     for role, source in zip(operator.INPUTS, node.input[1:], strict=True):
         try:
             values.append(scope.constant(source))
-        except (RunTimeValueError, RecursionError) as error:
-            why = error if isinstance(error, RunTimeValueError) else "it depends on too many nodes"
-            return Node(
-                name,
-                output,
-                shape,
-                dtype,
-                meaning,
-                None,
-                f"its {role} is known only at run time: {why}",
-            )
-    return Node(
-        name,
-        output,
-        shape,
-        dtype,
-        meaning,
-        operator.build_layer(name, meaning, values, shape),
-        None,
-    )
+        except RunTimeValueError as error:
+            return Node(*described, None, f"its {role} is known only at run time: {error}")
+        scope.budget.spend(values[-1].size, source)
+    return Node(*described, operator.build_layer(name, meaning, values, shape), None)
+
+
+def _lacks_shapes(model: onnx.ModelProto) -> bool:
+    declared = {value.name for value in model.graph.input}
+    norms = filter(operator.is_batch_norm, loading.all_nodes(model))
+    return any(not declared.issuperset(node.input[:1]) for node in norms)
 
 
 def nodes(source: loading.Source, fix_gamma: Iterable[str] = ()) -> list[Node]:
     model = loading.load(source)
-    # Shapes only refine the result. A model above 2 GB, or one that is not consistent, has none.
-    with contextlib.suppress(
-        onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, EncodeError
-    ):
-        inferred = onnx.shape_inference.infer_shapes(model, data_prop=True)
-        model = inferred if inferred.HasField("graph") else model
-    operator.mark_fixed_gamma(model, fix_gamma)
-    found: list[Node] = []
-    for scope, node in Scope.of(model).walk():
-        if operator.is_batch_norm(node):
-            found.append(_node(scope, node, {each.output for each in found}))
-    return found
+    with limits.damage_is_an_error():
+        limits.check_expansion(model)
+        if _lacks_shapes(model):
+            model = shapes.inferred(model)
+        operator.mark_fixed_gamma(model, fix_gamma)
+        found, taken = [], set[str]()
+        for scope, node in Scope.of(model).walk():
+            if operator.is_batch_norm(node):
+                found.append(_node(scope, node, taken))
+                taken.add(found[-1].output)
+        return found
 
 
 def layers(model: loading.Source, *, fix_gamma: Iterable[str] = ()) -> Layers:

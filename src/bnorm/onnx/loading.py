@@ -54,10 +54,12 @@ def _read_external(tensor: onnx.TensorProto, folder: Path | None) -> None:
         path = (folder / entry.value).resolve()
         if not path.is_relative_to(folder):
             raise ValueError("that is outside the model's folder")
+        if not path.is_file():
+            raise ValueError(f"there is no such file in {folder}")
         entry.value = str(path.relative_to(folder))
         load_external_data_for_tensor(tensor, str(folder))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise BadValueError(f"{about}, which is missing, truncated or refused: {error}") from error
+    except (OSError, RuntimeError, TypeError, ValueError, onnx.checker.ValidationError) as error:
+        raise BadValueError(f"{about}, which is truncated or cannot be read: {error}") from error
 
 
 def load(source: Source) -> onnx.ModelProto:
@@ -71,7 +73,7 @@ def load(source: Source) -> onnx.ModelProto:
             model = onnx.load(source, "protobuf", load_external_data=False)
         except OSError as error:
             raise BadValueError(f"cannot read {name}: {error.strerror}") from error
-        except DecodeError as error:
+        except (DecodeError, UnicodeDecodeError) as error:
             raise BadValueError(f"{name} is truncated, or is not an ONNX model") from error
     else:
         raise BadTypeError(f"model is of type {type(source).__name__}; pass a path or a ModelProto")

@@ -1,6 +1,8 @@
 """What a BatchNormalization node means, by the rules of its own opset."""
 
+import collections
 import math
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -30,8 +32,12 @@ def mark_fixed_gamma(model: onnx.ModelProto, names: Iterable[str]) -> None:
     if not isinstance(names, Iterable):
         raise BadTypeError(f"fix_gamma is {names!r}; pass a list of node names")
     nodes = [node for node in loading.all_nodes(model) if is_batch_norm(node)]
+    by_name, by_output = collections.defaultdict(list), collections.defaultdict(list)
+    for node in nodes:
+        by_name[node.name].append(node)
+        by_output[next(iter(node.output), None)].append(node)
     for name in dict.fromkeys([names] if isinstance(names, str) else names):
-        named = [n for n in nodes if n.name == name] or [n for n in nodes if name in n.output[:1]]
+        named = by_name.get(name) or by_output.get(name)
         if not named:
             known = ", ".join(map(name_of, nodes)) or "none"
             raise BadValueError(
@@ -75,6 +81,9 @@ class Meaning(NamedTuple):
         else:
             training = bool(given.get("training_mode", 0))
         eps, momentum = given.get("epsilon", 1e-5), given.get("momentum", 0.9)
+        for name, value in ("epsilon", eps), ("momentum", momentum):
+            if not isinstance(value, numbers.Real | np.ndarray):
+                raise BadValueError(f"node {name_of(node)!r} has {name} {value!r}, not a number")
         return cls(_as_typed(eps), _as_typed(momentum), training, _FIX_GAMMA in given)
 
 
@@ -86,6 +95,14 @@ def channel_shape(stored: tuple[int, ...], x: Sequence[int | str] | None) -> tup
         if size in (sizes[0], math.prod(sizes)):
             return sizes[:1] if size == sizes[0] else sizes
     return (size,) if size == max(stored, default=1) else stored
+
+
+def _fits(shape: tuple[int, ...], sample: Sequence[int | str]) -> bool:
+    if not all(isinstance(n, int) for n in sample[1:]) and len(shape) == 1:
+        # Flat parameters may be one for each activation.
+        return not isinstance(sample[0], int) or (sample[0] > 0 and shape[0] % sample[0] == 0)
+    pairs = zip(shape, sample, strict=False)
+    return len(shape) <= len(sample) and all(n == m or isinstance(m, str) for n, m in pairs)
 
 
 class _SingleChannel(BatchNorm):
@@ -114,7 +131,16 @@ def build_layer(
     if len({value.shape for value in values}) > 1:
         shapes = ", ".join(f"{k} {v.shape}" for k, v in zip(INPUTS, values, strict=True))
         raise BadValueError(f"node {name!r} has parameters of different shapes: {shapes}")
+    if not all(value.dtype.name.startswith(("float", "bfloat")) for value in values):
+        types = ", ".join(f"{k} {v.dtype}" for k, v in zip(INPUTS, values, strict=True))
+        raise BadValueError(f"node {name!r} has parameters that are not floats: {types}")
     shape = channel_shape(values[0].shape, x)
+    # An X of rank 1 has one channel. Dimensions that are not fixed fit any size.
+    sample = None if x is None else (tuple(x[1:]) or (1,))
+    if sample is not None and not _fits(shape, sample):
+        raise BadValueError(
+            f"node {name!r} has parameters of shape {values[0].shape} for an input of shape {x}"
+        )
     try:
         layer = (_SingleChannel if shape == (1,) else BatchNorm)(
             shape, "onnx", eps=meaning.eps, momentum=meaning.momentum, fix_gamma=meaning.fix_gamma

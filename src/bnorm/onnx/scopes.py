@@ -1,47 +1,31 @@
 """What is known of a model's values before it runs: their types, and which are constant."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
 
 from bnorm.errors import BadValueError
-from bnorm.onnx import loading, operator
+from bnorm.onnx import constants, limits, loading, operator
+from bnorm.onnx.constants import RunTimeValueError
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-_DEEPEST = 100
 
-
-class RunTimeValueError(Exception):
-    """A value is not known until the model runs."""
+Place = tuple["Scope", str]
 
 
 def _opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
 
 
-def _array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
-    if isinstance(tensor, onnx.SparseTensorProto):
-        values, indices = _array(tensor.values), _array(tensor.indices)
-        dense = np.zeros(tuple(tensor.dims), values.dtype)
-        (dense.reshape(-1) if indices.ndim == 1 else dense)[
-            indices if indices.ndim == 1 else tuple(indices.T)
-        ] = values
-        return dense
-    try:
-        return onnx.numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError) as error:
-        raise BadValueError(f"the data of {tensor.name!r} is damaged: {error}") from error
-
-
-@dataclass
+@dataclass(eq=False)
 class Scope:
     """A graph, a subgraph, or the body of one call of a function."""
 
-    model: onnx.ModelProto
+    functions: Mapping[limits.Key, onnx.FunctionProto]
+    budget: limits.Budget
     body: onnx.GraphProto | onnx.FunctionProto
     opsets: dict[str, int]
     path: str = ""
@@ -50,8 +34,9 @@ class Scope:
     linked: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        body = self.body
-        self._sources: dict[str, Any] = {name: node for node in body.node for name in node.output}
+        body, call = self.body, self.call
+        self._nodes = list(body.node)
+        self._sources: dict[str, Any] = {name: n for n in self._nodes for name in n.output}
         described = list(body.value_info)
         if isinstance(body, onnx.GraphProto):
             described += [*body.input, *body.output]
@@ -59,88 +44,111 @@ class Scope:
             self._sources |= {tensor.name: tensor for tensor in body.initializer}
             self._sources |= {tensor.values.name: tensor for tensor in body.sparse_initializer}
         self._types = {value.name: value.type.tensor_type for value in described}
+        # What the caller calls a function's inputs and outputs.
+        self._inputs = dict(zip(body.input, call.input, strict=False)) if call else {}
+        self._outputs = dict(zip(body.output, call.output, strict=False)) if call else {}
+        self._known: dict[str, np.ndarray | str] = {}  # a value, or why there is none
+        self._bodies: dict[int, Scope] = {}
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "Scope":
-        return cls(model, model.graph, _opsets(model))
-
-    def _outer_name(self, name: str, among: Callable[[Any], Any]) -> str | None:
-        """What the caller calls one of a function's inputs or outputs."""
-        return dict(zip(among(self.body), among(self.call), strict=False)).get(name) or None
+        return cls(limits.functions(model), limits.Budget(model), model.graph, _opsets(model))
 
     def _outside(self, name: str) -> str | None:
         if name in self._sources or self.parent is None:
             return None
-        return self._outer_name(name, lambda proto: proto.input) if self.call else name
+        return self._inputs.get(name) if self.call else name
 
     def public_name(self, output: str) -> str:
         if self.call is None or self.parent is None:
             return output
-        outer = self._outer_name(output, lambda proto: proto.output)
-        return self.path + output if outer is None else self.parent.public_name(outer)
+        outer = self._outputs.get(output)
+        return self.parent.public_name(outer) if outer else self.path + output
 
     def tensor_type(self, name: str) -> onnx.TypeProto.Tensor | None:
         if self.parent and (outer := self._outside(name)):
             return self.parent.tensor_type(outer)
         return self._types.get(name)
 
-    def constant(self, name: str) -> np.ndarray:
-        """An initializer, or the result of nodes whose inputs are all constant."""
+    def _needs(self, name: str) -> list[Place]:
+        """The values that this one is made from."""
         if self.parent and (outer := self._outside(name)):
-            return self.parent.constant(outer)
-        source = self._sources.get(name)
+            return [(self.parent, outer)]
+        node = self._sources.get(name)
+        if not isinstance(node, onnx.NodeProto):
+            return []
+        if body := self._called(node):
+            return [(body, str(body.body.output[list(node.output).index(name)]))]
+        return [(self, each) for each in node.input if each]
+
+    def _make(self, name: str, needs: list[Place]) -> Mapping[str, np.ndarray | str]:
+        source, given = self._sources.get(name), [scope._known[each] for scope, each in needs]
+        if needs and needs[0][0] is not self:
+            return {name: given[0]}
         if source is None:
-            raise RunTimeValueError(f"it depends on the input {name!r}")
+            return {name: f"it depends on the input {name!r}"}
         if not isinstance(source, onnx.NodeProto):
-            return _array(source)
+            return {name: constants.array(source, self.budget)}
         if source.op_type.startswith(_RANDOM) or any(loading.subgraphs(source)):
-            raise RunTimeValueError(f"it depends on a {source.op_type} node")
-        if body := self._called(source):
-            return body.constant(str(body.body.output[list(source.output).index(name)]))
-        feeds = {each: self.constant(each) for each in source.input if each}
-        given = operator.attributes(source, self.linked)
-        if isinstance(sparse := given.get("sparse_value"), onnx.SparseTensorProto):
-            return _array(sparse)
-        node = onnx.helper.make_node(
-            source.op_type, source.input, source.output, domain=source.domain, **given
-        )
-        inputs, outputs = (
-            [onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, [name])
-        )
+            return {name: f"it depends on a {source.op_type} node"}
+        feeds = {}
+        for (_, each), value in zip(needs, given, strict=True):
+            if isinstance(value, str):
+                return {name: value}
+            feeds[each] = value
+        attributes = operator.attributes(source, self.linked)
         try:
-            graph = onnx.helper.make_graph([node], "constant", inputs, outputs)
-            (value,) = ReferenceEvaluator(graph, opsets=self.opsets).run(None, feeds)
-            return np.asarray(value)
-        except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-            raise RunTimeValueError(f"its {source.op_type} node cannot be evaluated") from error
+            return constants.evaluate(source, attributes, feeds, self.opsets, self.budget)
+        except RunTimeValueError as error:
+            return {name: str(error)}
+
+    def constant(self, name: str) -> np.ndarray:
+        """An initializer, or the result of nodes with constant inputs. Each is made once."""
+        waiting, begun = [(self, name)], set[Place]()
+        while waiting:
+            place = scope, each = waiting[-1]
+            if each in scope._known:
+                waiting.pop()
+                continue
+            needs = scope._needs(each)
+            missing = [(other, need) for other, need in needs if need not in other._known]
+            if not missing:
+                scope._known.update(scope._make(each, needs))
+            elif place in begun:
+                raise BadValueError(f"the value {each!r} depends on itself")
+            begun.add(place)
+            waiting += missing
+        if isinstance(value := self._known[name], str):
+            raise RunTimeValueError(value)
+        return value
+
+    def _within(self, body: Any, name: str, **changes: Any) -> "Scope":
+        path = f"{self.path}{name}/"
+        # A node's tables and a path's letters are made once for each call, so they count too.
+        self.budget.spend(len(path) + 8 * (len(body.input) + len(body.value_info)), name)
+        return replace(self, body=body, path=path, parent=self, **changes)
 
     def _called(self, node: onnx.NodeProto) -> "Scope | None":
-        for function in self.model.functions:
-            if (function.domain, function.name, function.overload) == (
-                node.domain,
-                node.op_type,
-                node.overload,
-            ):
-                defaults = {
-                    a.name: onnx.helper.get_attribute_value(a) for a in function.attribute_proto
-                }
-                linked = defaults | operator.attributes(node, self.linked)
-                path = f"{self.path}{operator.name_of(node)}/"
-                return Scope(
-                    self.model, function, self.opsets | _opsets(function), path, self, node, linked
-                )
-        return None
+        function = self.functions.get(limits.called(node))
+        if function is not None and id(node) not in self._bodies:
+            defaults = {
+                a.name: onnx.helper.get_attribute_value(a) for a in function.attribute_proto
+            }
+            self._bodies[id(node)] = self._within(
+                function,
+                operator.name_of(node),
+                opsets=self.opsets | _opsets(function),
+                call=node,
+                linked=defaults | operator.attributes(node, self.linked),
+            )
+        return self._bodies.get(id(node))
 
-    def walk(self, depth: int = 0) -> Iterator[tuple["Scope", onnx.NodeProto]]:
+    def walk(self) -> Iterator[tuple["Scope", onnx.NodeProto]]:
         """Every node, with the nodes of a function once for each call."""
-        if depth > _DEEPEST:
-            raise BadValueError("a function of the model calls itself")
-        for node in self.body.node:
+        for node in self._nodes:
             yield self, node
             for attribute, graph in loading.subgraphs(node):
-                path = f"{self.path}{operator.name_of(node)}/{attribute}/"
-                yield from Scope(
-                    self.model, graph, self.opsets, path, self, None, self.linked
-                ).walk(depth + 1)
+                name = f"{operator.name_of(node)}/{attribute}"
+                yield from self._within(graph, name, call=None).walk()
             if body := self._called(node):
-                yield from body.walk(depth + 1)
+                yield from body.walk()

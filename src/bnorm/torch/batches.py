@@ -1,6 +1,7 @@
 """A call that uses its batch's statistics: whose batch it is, and which buffers follow it."""
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from bnorm import settings
 from bnorm.arrays import NUMPY, Array
+from bnorm.arrays.torch_tensors import require_memory
 from bnorm.backend.native import job
 from bnorm.definition import conventions, running, statistics
 from bnorm.definition.layout import channel_axes
@@ -17,6 +19,9 @@ from bnorm.errors import BadShapeError, BadTypeError, BadValueError
 from bnorm.torch import internals
 
 _FORMATS = {getattr(torch, name): code for name, code in job.FORMATS.items() if name}
+# A step of less than half the spacing of a buffer's values is rounded away, so the buffer can come
+# to rest eps / (2 share) short of its goal. Below these shares, that is more than 4%.
+_LEAST_SHARE = {kind: torch.finfo(kind).eps / 0.08 for kind in (torch.float16, torch.bfloat16)}
 
 
 @functools.lru_cache(maxsize=64)
@@ -31,6 +36,14 @@ def _native_blend(now: settings.Settings) -> Any:
     except Exception as error:
         health.drop_for("native", "prepare the update of running statistics", error)
         return None
+
+
+def _address(buffer: Tensor, name: str) -> int:
+    """Of a contiguous tensor."""
+    address = buffer.data_ptr()
+    if not address or buffer.storage_offset() or buffer.untyped_storage().nbytes() < buffer.nbytes:
+        require_memory(buffer, name)
+    return address
 
 
 def _refuse(name: str, buffer: Any, x: Tensor, channels: int) -> None:
@@ -88,10 +101,16 @@ class Batch(NamedTuple):
         """Follow the rows `MEAN` and `VAR`. `allowed` says whether to, without a GPU's wait."""
         if self.mean is None:
             return
+        if self.mean.dtype in _LEAST_SHARE and not torch.compiler.is_compiling():
+            self._warn_if_too_coarse()
         if type(stats) is np.ndarray and self._update_natively(stats, correction):
             return
         mean, var = torch.as_tensor(stats[statistics.MEAN]), torch.as_tensor(stats[statistics.VAR])
         buffers, counter = (self.mean, self.var), self.counter
+        is_seen = torch.compiler.is_compiling() or internals.is_intercepted()
+        for name in "mean", "var", "counter":
+            if not is_seen and type(buffer := getattr(self, name)) is Tensor:
+                require_memory(buffer, f"the running {name}")
         share = self._share(counter if counter is None else counter.to(mean.dtype))
         old_mean, old_var = (buffer.to(mean.dtype) for buffer in buffers)
         moved = running.moved(old_mean, old_var, mean, var, share, correction)
@@ -101,12 +120,21 @@ class Batch(NamedTuple):
             allowed = finite if allowed is None else allowed & finite
         # Like PyTorch, leave the version alone: a saved weight may be a view of the same memory.
         # A tracer or a transform, though, has to see the write.
-        is_seen = torch.compiler.is_compiling() or internals.is_intercepted()
         for old, value in zip(buffers, new, strict=True):
             target = old if is_seen else old.data
             target.copy_(value if allowed is None else torch.where(allowed, value, old))
         if counter is not None:
             counter.add_(1 if allowed is None else allowed.to(counter.dtype))
+
+    def _warn_if_too_coarse(self) -> None:
+        share = 1e-9 if self.momentum is None else self._share(None)  # an average's goes to 0
+        if 0 < share < _LEAST_SHARE[self.mean.dtype]:
+            warnings.warn(
+                f"running statistics in {self.mean.dtype} are too coarse for momentum "
+                f"{self.momentum}, and will stall short of the true values; keep them in float32",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _update_natively(self, stats: np.ndarray, correction: float) -> bool:
         """The usual case in one call. A dozen small operations cost more than a small layer."""
@@ -114,16 +142,15 @@ class Batch(NamedTuple):
         kind = mean.dtype
         if self.skip_nonfinite or kind is not var.dtype:
             return False
-        if not (mean.is_contiguous() and var.is_contiguous()):
+        if not (mean.is_contiguous() and var.is_contiguous()) or mean.is_neg() or var.is_neg():
             return False
-        count_at = 0
-        if counter is not None:
-            if not (counter.dtype is torch.int64 and counter.is_cpu):
-                return False
-            count_at = counter.data_ptr()  # 0 if it is empty
-        mean_at, var_at, blend = mean.data_ptr(), var.data_ptr(), _native_blend(settings.current())
-        if not (mean_at and var_at and blend):
+        if counter is not None and not (counter.dtype is torch.int64 and counter.is_cpu):
             return False
+        blend = _native_blend(settings.current())
+        if blend is None:
+            return False
+        mean_at, var_at = _address(mean, "running_mean"), _address(var, "running_var")
+        count_at = 0 if counter is None else _address(counter, "num_batches_tracked")
         share = self._share(None if self.momentum is not None or counter is None else int(counter))
         addresses = NUMPY.address(stats), mean_at, var_at, count_at
         blend(job.pack_blend(*addresses, stats.shape[1], _FORMATS[kind], share, correction))

@@ -1,5 +1,7 @@
 """`batch_norm`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from bnorm.definition import conventions
@@ -12,9 +14,9 @@ from bnorm.torch.batches import Batch
 from bnorm.torch.composite import Maybe
 
 
-def number(value: float | Tensor) -> float:
+def number(value: Any) -> Any:
     """PyTorch takes a tensor of one value wherever it takes a number."""
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value  # type: ignore[return-value]
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def batch_norm(

@@ -119,8 +119,8 @@ class Base(internals.BatchNormBase):
         if not tracks or (mean is None and var is None):
             mean = var = counter = None
         rule, group, momentum = CONVENTIONS[self.convention], self.process_group, self.momentum
-        if momentum is not None and type(momentum) is not float:
-            momentum = number(momentum)
+        if mean is not None and not (type(momentum) is float and 0 <= momentum <= 1):
+            momentum = conventions.check_momentum(number(momentum))
         joins = self._may_synchronize and self.training and sync.spans_processes(group)
         return record(
             Batch, (rule, mean, var, counter, momentum, self.skip_nonfinite, joins, group)

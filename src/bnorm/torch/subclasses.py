@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from bnorm.definition.conventions import CONVENTIONS
+from bnorm.definition.conventions import CONVENTIONS, check_momentum
 from bnorm.definition.operands import Inputs, Options
 from bnorm.torch import frozen, internals, routes, sync, tools
 from bnorm.torch.batches import Batch
@@ -73,7 +73,8 @@ class _Catch(torch.overrides.TorchFunctionMode):
         layer, self.caught = self.layer, True
         inputs, batch = Inputs(routes.in_stock_order(input), weight, bias), None
         if training:
-            batch = Batch(CONVENTIONS["torch"], running_mean, running_var, None, number(momentum))
+            share = None if running_mean is None else check_momentum(number(momentum))
+            batch = Batch(CONVENTIONS["torch"], running_mean, running_var, None, share)
             if layer._bnorm_group is not None and _joins(layer):
                 batch = batch._replace(synchronized=True, group=layer._bnorm_group[0])
         else:

@@ -12,6 +12,7 @@ class Native(Backend):
     def load(self) -> str:
         from bnorm.backend.native import compiler
 
+        compiler.llvm.check_jit_execution()  # where that is denied, a call would crash
         return f"kernels {compiler.SOURCE[:8]}, llvmlite {compiler.llvmlite.__version__}"
 
     def variants(self, problem: Problem) -> tuple[str, ...]:

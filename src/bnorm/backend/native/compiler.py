@@ -9,7 +9,11 @@ import contextlib
 import gc
 import hashlib
 import os
+import subprocess
+import sys
+import tempfile
 import threading
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -18,10 +22,12 @@ import llvmlite.binding as llvm
 from bnorm import settings
 from bnorm.backend.native import processor, team
 from bnorm.backend.native.job import ENTRY, Spec
-from bnorm.host import files, sources
+from bnorm.host import files, sources, stacks
 
 _DIGEST = hashlib.sha256().digest_size
+_STACK_TO_COMPILE = 1 << 20
 
+_was_interrupted = False
 _loaded: dict[Spec, tuple[Any, llvm.ExecutionEngine]] = {}
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -41,8 +47,7 @@ def _machine() -> llvm.TargetMachine:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
 
 
-def _compile(spec: Spec) -> bytes:
-    settings.log.info("compiling %s", spec)
+def _compile_here(spec: Spec) -> bytes:
     # Numba makes millions of small objects, and collecting among them takes a sixth of the time.
     was_collecting = gc.isenabled()
     gc.disable()
@@ -55,6 +60,38 @@ def _compile(spec: Spec) -> bytes:
     finally:
         if was_collecting:
             gc.enable()
+
+
+def _compile_in_child(spec: Spec) -> bytes:
+    program = (
+        f"import sys; sys.path[:] = {sys.path!r}\n"
+        f"from {__name__} import SOURCE, Spec, _compile_here\n"
+        f"assert SOURCE == {SOURCE!r}, 'the source changed after it was imported; restart Python'\n"
+        f"open(sys.argv[1], 'wb').write(_compile_here({spec!r}))"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel")
+        child = subprocess.run(
+            [sys.executable, "-c", program, path], capture_output=True, text=True
+        )
+        if child.returncode:
+            cause = child.stderr.strip().rpartition("\n")[2]
+            raise (MemoryError if "MemoryError" in cause else RuntimeError)(cause)
+        return path.read_bytes()
+
+
+def _compile(spec: Spec) -> bytes:
+    """Numba does not recover from an interrupted import, so after one a new process does it."""
+    global _was_interrupted
+    settings.log.info("compiling %s", spec)
+    if not _was_interrupted and stacks.this.size >= _STACK_TO_COMPILE:
+        _was_interrupted = True
+        # An interrupt can come out of an import as an error of any kind.
+        with contextlib.suppress(Exception):
+            code = _compile_here(spec)
+            _was_interrupted = False
+            return code
+    return _compile_in_child(spec)
 
 
 def _object_code(spec: Spec) -> bytes:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from bnorm.host import process
+from bnorm.host import process, stacks
 
 Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
@@ -31,6 +31,8 @@ def yield_address() -> int:
 
 @functools.cache
 def _openmp() -> Callable[[Any, bytes, int, int], None] | None:
+    if stacks.of_openmp_threads() < stacks.FOR_KERNELS:
+        return None
     # A look-up through PyTorch's library finds the OpenMP that it uses, whatever its file name.
     torch = getattr(sys.modules.get("torch._C"), "__file__", None)
     for name in filter(None, (torch, "libgomp.so.1")):
@@ -58,7 +60,8 @@ class _Pool:
         while True:
             future, function, job = self._work.get()
             if future.set_running_or_notify_cancel():
-                function(job)
+                if not stacks.this.is_small:  # the others take its share
+                    function(job)
                 future.set_result(None)
 
     def run(self, function: Any, job: bytes, threads: int) -> None:

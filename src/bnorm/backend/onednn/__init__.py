@@ -1,11 +1,13 @@
 """oneDNN, through its C interface. Per-channel values reach it as float32, as it requires."""
 
+import functools
+
 import numpy as np
 
 from bnorm.arrays import NUMPY, Array, Library
+from bnorm.backend import reference
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
-from bnorm.backend.onednn import api, primitive
-from bnorm.backend.reference import store
+from bnorm.backend.onednn import api, openmp, primitive
 from bnorm.definition import statistics
 from bnorm.definition.operands import Grads, Inputs, Upstream
 from bnorm.definition.problem import Problem
@@ -32,12 +34,27 @@ def _vectors(names: tuple[int, ...], channels: int) -> tuple[np.ndarray, dict[in
     return block[:, :channels], {name: start + row * pitch for row, name in enumerate(names)}
 
 
+def _may_give_nan(problem: Problem, x: np.ndarray, vectors: np.ndarray) -> bool:
+    """Its ReLU turns NaN into 0. A batch's statistics show a bad value, and stored ones do not."""
+    if not (np.isfinite(vectors).all() and (vectors[1] + np.float32(problem.eps) > 0).all()):
+        return True
+    return problem.frozen and not np.isfinite([float(x.min()), float(x.max())]).all()
+
+
 def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
     if problem.op == "backward":
         tensors, vectors = _BACKWARD_TENSORS, _BACKWARD_VECTORS
     else:
         tensors, vectors = _FORWARD_TENSORS, _FORWARD_VECTORS
-    prepared = primitive.Primitive(dnnl, problem, (*tensors, *vectors))
+
+    @functools.cache
+    def for_team(threads: int) -> primitive.Primitive:
+        return primitive.Primitive(dnnl, problem._replace(threads=threads), (*tensors, *vectors))
+
+    def for_this_thread() -> primitive.Primitive:
+        return for_team(openmp.granted(dnnl.openmp, problem.threads))
+
+    prepared, exact = for_this_thread(), reference.BACKEND.prepare(problem, library)
 
     @np.errstate(all="ignore")
     def forward(inputs: Inputs, y: Array, z: Array, stats: Array) -> Array:
@@ -50,7 +67,9 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
         addresses.update(zip(tensors, map(library.address, (inputs.x, y)), strict=True))
         size = prepared.workspace_bytes
         workspace = np.empty(size, np.uint8) if size else None
-        prepared.run(addresses, workspace)
+        for_this_thread().run(addresses, workspace)
+        if problem.activation and _may_give_nan(problem, library.flat(inputs.x), block):
+            return exact.forward(inputs, y, z, stats)
         if stats is not None:
             mean, var = (mean, var) if problem.frozen else block[:2]
             statistics.fill(stats, mean, var, problem.eps, weight, bias)
@@ -58,13 +77,15 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
 
     @np.errstate(all="ignore")
     def backward(given: Upstream, out: Grads) -> None:
+        if problem.activation and given.workspace is None:  # forward went to the reference
+            return exact.backward(given, out)
         block, addresses = _vectors(vectors, problem.channels)
         block[:3] = given.stats[[statistics.MEAN, statistics.VAR, statistics.WEIGHT]]
         addresses.update(zip(tensors, map(library.address, (*given[:2], out.x)), strict=True))
-        prepared.run(addresses, given.workspace)
+        for_this_thread().run(addresses, given.workspace)
         for name, values in (("weight", block[3]), ("bias", block[4])):
             if (target := getattr(out, name)) is not None:
-                store(library.flat(target), values, add=name in problem.accumulate)
+                reference.store(library.flat(target), values, add=name in problem.accumulate)
 
     return Kernel(forward, backward, prepared.name, prepared.scratch_bytes)
 

@@ -6,15 +6,15 @@ import os
 import site
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any
 
 from bnorm import settings
 from bnorm.backend import loader
+from bnorm.backend.onednn import openmp
 from bnorm.errors import Error
-from bnorm.host import process
 
 FORWARD_TRAINING, FORWARD_INFERENCE, BACKWARD = 64, 96, 128
 USE_GLOBAL_STATS, USE_SCALE, USE_SHIFT, FUSE_RELU = 0x1, 0x2, 0x4, 0x8
@@ -116,12 +116,7 @@ class Binding:
             dll, "dnnl_primitive_desc_query_md", _P, (_P, c_int, c_int)
         )
         self._size = loader.declare(dll, "dnnl_memory_desc_get_size", c_size_t, (_P,))
-        self._get_threads: Callable[[], int] = lambda: 1
-        self._set_threads: Callable[[int], object] = lambda count: None
-        if self.runtime == "OpenMP":
-            # Looked up through the library, these are those of the OpenMP that it is linked to.
-            self._get_threads = loader.declare(dll, "omp_get_max_threads", c_int, ())
-            self._set_threads = loader.declare(dll, "omp_set_num_threads", None, (c_int,))
+        self.openmp = openmp.runtimes(dll) if self.runtime == "OpenMP" else []
 
         self.engine = self.create("engine", "engine_create", _CPU, 0)
         # With the library's own scratchpad, a primitive may run only on the thread that made it.
@@ -158,15 +153,8 @@ class Binding:
         description = self._query_desc(descriptor, query, 0)
         return description, self._size(description) if description else 0
 
-    @contextlib.contextmanager
-    def threads(self, count: int) -> Iterator[None]:
-        """OpenMP's count belongs to the calling thread and is PyTorch's too, so it is put back."""
-        before = self._get_threads()
-        self._set_threads(count if process.openmp_is_safe else 1)
-        try:
-            yield
-        finally:
-            self._set_threads(before)
+    def threads(self, count: int) -> contextlib.AbstractContextManager[None]:
+        return openmp.team_of(self.openmp, openmp.granted(self.openmp, count))
 
 
 def _candidates() -> Iterator[Path | str]:

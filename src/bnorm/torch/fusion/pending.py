@@ -220,7 +220,7 @@ def _on_use(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None
         if torch.compiler.is_dynamo_compiling():  # it must not follow the code below
             return func(*args, **kwargs)
         if internals.compilation() is not None:
-            # The compiler is looking at its input. Compiled code wants plain tensors, now and later.
+            # The compiler is looking at its input. Its code needs plain tensors, now and later.
             for value in internals.leaves((args, kwargs)):
                 if isinstance(value, Open):
                     value.recipe.habit.feeds_compiler = True

@@ -30,7 +30,7 @@ class Pending(Open):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached by what bypasses `__torch_function__`: TorchScript, `vmap`, autograd itself."""
         internals.map_only(Pending, lambda z: _fill(z, _give_up(z, str(func))), (args, kwargs))
         with internals.without_dispatch():
