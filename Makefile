@@ -43,11 +43,12 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py
 
 bench: $(VENV)/.dev $(MODELS)/.ready
+	$(BIN)/python benchmarks/allocators.py
 	$(BIN)/python benchmarks/operator_speed.py
-	$(BIN)/python benchmarks/chart.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/activations.py
 	$(MODELS)/bin/python benchmarks/models.py
+	$(BIN)/python benchmarks/chart.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

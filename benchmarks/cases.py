@@ -1,4 +1,4 @@
-"""The problems that the operator benchmark runs, and the target for each group of them."""
+"""The problems that the operator benchmark runs."""
 
 from typing import NamedTuple
 
@@ -19,8 +19,6 @@ class Case(NamedTuple):
 class Group(NamedTuple):
     title: str
     cases: list[Case]
-    mean_target: float  # speed against the fastest peer, by geometric mean
-    worst_target: float
 
 
 def _both(*shapes: tuple[int, ...], dtype: str = "float32") -> list[Case]:
@@ -56,11 +54,11 @@ def _standard(**changes: object) -> list[Case]:
 
 
 GROUPS = {
-    "float32": Group("float32 forward + backward", STANDARD, 2.0, 1.1),
-    "float16": Group("float16 forward + backward", _standard(dtype="float16"), 2.0, 1.2),
-    "bfloat16": Group("bfloat16 forward + backward", _standard(dtype="bfloat16"), 2.0, 1.2),
-    "fused": Group("BN + add + ReLU, forward + backward", _standard(fused=True), 1.7, 1.2),
-    "inference": Group("float32 inference", _standard(training=False), 1.1, 0.9),
-    "awkward": Group("awkward shapes, forward + backward", AWKWARD, 1.0, 1.0),
-    "untuned": Group("shapes not tuned on, forward + backward", UNTUNED, 1.0, 1.0),
+    "float32": Group("float32 forward + backward", STANDARD),
+    "float16": Group("float16 forward + backward", _standard(dtype="float16")),
+    "bfloat16": Group("bfloat16 forward + backward", _standard(dtype="bfloat16")),
+    "fused": Group("BN + add + ReLU, forward + backward", _standard(fused=True)),
+    "inference": Group("float32 inference", _standard(training=False)),
+    "awkward": Group("awkward shapes, forward + backward", AWKWARD),
+    "untuned": Group("shapes not tuned on, forward + backward", UNTUNED),
 }

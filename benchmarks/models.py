@@ -1,152 +1,109 @@
-"""A training step, stock against converted, fused and compiled, with the default allocator."""
+"""A training step of whole networks: time and peak memory against stock PyTorch."""
 
 import argparse
-import copy
 import json
+import os
+import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-MODELS = {"MobileNetV2": 1.2, "ResNet-50": 1.05}  # with the target for `fuse`
-# Page faults make steps uneven, so the model that can afford more rounds gets them.
-ROUNDS = {"MobileNetV2": 25, "ResNet-50": 9}
-ORDERS = ("torch first", "bnorm first")
+import harness
+import networks
+
+SIDES = ("stock", "fuse", "recompute", "checkpointing")
+COMPILED = ("compile", "fuse + compile")
+# Freed blocks go straight back to the system, so the peak is of memory in use, whoever holds it.
+_EXACT_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
-def _import(order: str) -> None:
-    """The first to run a parallel region decides which copy of OpenMP the process has."""
-    if order == "bnorm first":
-        import numpy as np
-
-        import bnorm
-
-        bnorm.forward(np.ones((8, 64, 56, 56), np.float32))
-        assert "torch" not in sys.modules
-    import torch  # noqa: F401
-
-
-def _saved_bytes(model: Any, x: Any) -> int:
-    """What autograd keeps for backward, each storage once, and bnorm's own blocks of statistics."""
-    import torch
-
-    import bnorm.torch
-
-    storages = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        output = model(x)
-    del output
-    ours = [m.num_features for m in model.modules() if isinstance(m, bnorm.torch.BatchNorm2d)]
-    return sum(storages.values()) + 5 * 8 * sum(ours)
-
-
-def measure(name: str, channels_last: bool, rounds: int, with_compile: bool) -> dict[str, Any]:
-    import harness
-    import torch
-    import transformers as hf
-
-    import bnorm.torch
-
-    torch.manual_seed(0)
-    if name == "ResNet-50":
-        stock: Any = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
-    else:
-        config = hf.MobileNetV2Config(
-            num_labels=1000, tf_padding=False, classifier_dropout_prob=0.0
-        )
-        stock = hf.MobileNetV2ForImageClassification(config)
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    stock = stock.to(memory_format=layout).train()
-    x, labels = torch.randn(8, 3, 224, 224).to(memory_format=layout), torch.randint(1000, (8,))
-    models = {
-        "stock": stock,
-        "convert": bnorm.torch.convert(copy.deepcopy(stock)),
-        "fuse": bnorm.torch.fuse(copy.deepcopy(stock)),
-    }
-    saved = {side: _saved_bytes(model, x) for side, model in models.items()}
-    if with_compile:
-        models["torch.compile"] = torch.compile(copy.deepcopy(stock))
-
-    def stepper(model: Any) -> Callable[[], float]:
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-
-        def step() -> float:
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(x).logits, labels)
-            loss.backward()
-            optimizer.step()
-            return loss.item()
-
-        return step
-
-    steps = {side: stepper(model) for side, model in models.items()}
-    losses = {side: step() for side, step in steps.items()}
-    if not all(abs(loss / losses["stock"] - 1) < 5e-3 for loss in losses.values()):
-        raise SystemExit(f"the first losses disagree: {losses}")
-    taken = harness.rounds_of(steps, rounds, warm=False)
+def speeds(name: str, layout: str, rounds: str, *sides: str) -> dict[str, Any]:
+    steps = {side: networks.stepper(name, side, layout == "NHWC", 224) for side in sides}
+    losses = [step() for step in steps.values()]
+    if not all(abs(loss / losses[0] - 1) < 5e-3 for loss in losses):
+        raise SystemExit(f"the first losses of {sides} disagree: {losses}")
+    taken = harness.rounds_of(steps, int(rounds), warm=False)
     # Steps are long, and a shared machine's speed drifts, so each is compared within its round.
     speedup = {
-        side: statistics.median(a / b for a, b in zip(taken["stock"], times, strict=True))
+        side: statistics.median(a / b for a, b in zip(taken[sides[0]], times, strict=True))
         for side, times in taken.items()
     }
-    seconds = {side: statistics.median(times) for side, times in taken.items()}
-    return {"seconds": seconds, "speedup": speedup, "saved_bytes": saved}
+    return {"seconds": statistics.median(taken[sides[0]]), "speedup": speedup}
+
+
+def peak(name: str, side: str) -> int:
+    """The most bytes by which a step raises the process's resident memory."""
+
+    def status(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    step = networks.stepper(name, side, False, 160)
+    step(), step()
+    before = status("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    step()
+    return status("VmHWM") - before
+
+
+def in_child(*arguments: object, **variables: str) -> Any:
+    command = [sys.executable, __file__, "--one", *map(str, arguments)]
+    output = subprocess.check_output(command, env=os.environ | variables)
+    return json.loads(output.splitlines()[-1])
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--orders", nargs="+", choices=ORDERS, default=ORDERS)
+    tables = ["speed", "memory", "compile"]
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--models", nargs="+", choices=networks.NETWORKS, default=networks.NETWORKS)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--output", type=Path, default=Path("build/models.json"))
-    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.one:
-        name, layout, order = arguments.one
-        _import(order)
-        with_compile = not arguments.no_compile and order == ORDERS[0]
-        print(
-            json.dumps(
-                measure(name, layout == "NHWC", arguments.rounds or ROUNDS[name], with_compile)
-            )
-        )
+        function, *given = arguments.one
+        print(json.dumps({"speeds": speeds, "peak": peak}[function](*given)))
         return
 
-    print(
-        "| Model | Imported | Stock, ms | convert | fuse | torch.compile "
-        "| Saved bytes, convert / fuse |"
-    )
-    print("|---|---|--:|--:|--:|--:|--:|")
-    rows = []
-    for case in (
-        (n, layout, o) for n in MODELS for layout in ("NCHW", "NHWC") for o in arguments.orders
-    ):
-        child = subprocess.run(
-            [*sys.orig_argv, "--one", *case],
-            stdout=subprocess.PIPE,
-            check=True,
-            executable=sys.executable,
+    results: dict[str, dict[str, Any]] = {table: {} for table in arguments.tables}
+    if "speed" in results:
+        print("| Speed against stock | Stock, ms | fuse | recompute | checkpointing |")
+        print("|---|--:|--:|--:|--:|")
+        for case in (
+            f"{name} {layout}" for name in arguments.models for layout in ("NCHW", "NHWC")
+        ):
+            found = results["speed"][case] = in_child(
+                "speeds", *case.split(), arguments.rounds, *SIDES
+            )
+            ratios = (f"{found['speedup'][side]:.2f}x" for side in SIDES[1:])
+            row(case, f"{found['seconds'] * 1e3:.0f}", *ratios)
+    if "memory" in results:
+        print("\n| Peak memory against stock | Stock, MB | fuse | recompute | checkpointing |")
+        print("|---|--:|--:|--:|--:|")
+        for name in arguments.models:
+            found = {side: in_child("peak", name, side, **_EXACT_ALLOCATOR) for side in SIDES}
+            results["memory"][name] = found
+            shares = (f"{found[side] / found['stock']:.0%}" for side in SIDES[1:])
+            row(name, f"{found['stock'] / 1e6:.0f}", *shares)
+    if "compile" in results:
+        print("\n| Under torch.compile | Stock, ms | fuse |\n|---|--:|--:|")
+        name = next(iter(arguments.models))
+        found = results["compile"][name] = in_child(
+            "speeds", name, "NCHW", arguments.rounds, *COMPILED
         )
-        result = json.loads(child.stdout.splitlines()[-1])
-        rows.append({"model": case[0], "layout": case[1], "order": case[2], **result})
-        seconds, saved = result["seconds"], result["saved_bytes"]
-        speeds = [
-            f"{result['speedup'][s]:.2f}x" if s in seconds else ""
-            for s in ("convert", "fuse", "torch.compile")
-        ]
-        memory = " / ".join(f"{saved[s] / saved['stock']:.1%}" for s in ("convert", "fuse"))
-        cells = [f"{case[0]} {case[1]}", case[2], f"{seconds['stock'] * 1e3:.0f}", *speeds, memory]
-        print(f"| {' | '.join(cells)} |", flush=True)
-    print(f"\nTargets for fuse: {', '.join(f'{name} {ratio}x' for name, ratio in MODELS.items())}.")
+        row(
+            f"{name} NCHW", f"{found['seconds'] * 1e3:.0f}", f"{found['speedup'][COMPILED[1]]:.2f}x"
+        )
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(rows, indent=1))
+    arguments.output.write_text(
+        json.dumps(results | {"machine": harness.machine("torch")}, indent=1)
+    )
 
 
 if __name__ == "__main__":

@@ -75,10 +75,9 @@ def table(group: dict[str, Any]) -> str:
             f"{row['seconds'][name] * 1e3:.3g}" if name in row["seconds"] else "" for name in names
         ]
         lines.append([row["case"], *times, f"{row['speedup']:.2f}x", f"{row['of_floor']:.0%}"])
-    mean, worst = group["targets"]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + (
-        f"\n\nGeometric mean {group['mean']:.2f}x (target {mean}x), worst {group['worst']:.2f}x "
-        f"(target {worst}x). Against PyTorch alone: {group['mean_against_pytorch']:.2f}x.\n"
+        f"\n\nGeometric mean {group['mean']:.2f}x, worst {group['worst']:.2f}x. "
+        f"Against PyTorch alone: {group['mean_against_pytorch']:.2f}x.\n"
     )
 
 
@@ -94,7 +93,7 @@ def main() -> None:
     peers = [name for name in sides.PEERS if name != "torch.compile" or not arguments.no_compile]
     groups = []
     for name in arguments.groups:
-        title, cases, *targets = GROUPS[name]
+        title, cases = GROUPS[name]
         shown = track(
             cases, title, console=Console(stderr=True), auto_refresh=False, transient=True
         )
@@ -104,7 +103,6 @@ def main() -> None:
         groups.append(
             {
                 "title": title,
-                "targets": targets,
                 "mean": statistics.geometric_mean(speedups),
                 "worst": min(speedups),
                 "mean_against_pytorch": statistics.geometric_mean(over_eager),

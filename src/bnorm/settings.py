@@ -15,7 +15,7 @@ BACKENDS = ("native", "onednn", "cudnn", "triton", "sparse", "reference")
 OPERATIONS = ("forward", "backward", "infer")
 _ALIASES = {"mkldnn": "onednn", "mkl-dnn": "onednn"}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-_MOST_THREADS = 1024
+_MOST_THREADS, _MOST_MB = 1024, 1 << 30
 
 log = logging.getLogger("bnorm")
 
@@ -34,6 +34,8 @@ class Settings(NamedTuple):
     disable: tuple[Switch, ...] = ()
     threads: int | None = None
     autotune: bool = False
+    huge_pages: bool = True
+    reuse_mb: int = 512
 
 
 def backend_name(value: object, source: str) -> str:
@@ -70,13 +72,18 @@ def _switches(value: str | Iterable[str], source: str) -> tuple[Switch, ...]:
     return tuple(switches)
 
 
-def _thread_count(value: object, source: str) -> int:
-    advice = f"{source} is {value!r}; use a whole number from 1 to {_MOST_THREADS}"
+def _whole(value: object, source: str, least: int, most: int) -> int:
+    advice = f"{source} is {value!r}; use a whole number from {least} to {most}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise BadTypeError(advice)
-    if not 1 <= int(value) <= _MOST_THREADS:
+    if not least <= int(value) <= most:
         raise BadValueError(advice)
     return int(value)
+
+
+def _number(environ: Mapping[str, str], name: str, least: int, most: int) -> int | None:
+    text = environ.get(name, "").strip()
+    return _whole(int(text) if text.isdecimal() else text, name, least, most) if text else None
 
 
 def _flag(environ: Mapping[str, str], name: str, default: bool = False) -> bool:
@@ -91,13 +98,14 @@ def _from_environment(environ: Mapping[str, str]) -> Settings:
     for name in ("MXNET_MKLDNN_ENABLED", "MXNET_ONEDNN_ENABLED"):
         if not _flag(environ, name, default=True):
             disable += (Switch("onednn", None, f"{name}=0"),)
-    threads = environ.get("BNORM_NUM_THREADS", "").strip()
-    count = int(threads) if threads.isdecimal() else threads
+    reuse_mb = _number(environ, "BNORM_REUSE_MB", 0, _MOST_MB)
     return Settings(
         prefer=_preferences(environ.get("BNORM_PREFER", ""), "BNORM_PREFER"),
         disable=disable,
-        threads=_thread_count(count, "BNORM_NUM_THREADS") if threads else None,
+        threads=_number(environ, "BNORM_NUM_THREADS", 1, _MOST_THREADS),
         autotune=_flag(environ, "BNORM_AUTOTUNE"),
+        huge_pages=_flag(environ, "BNORM_HUGE_PAGES", default=True),
+        reuse_mb=Settings().reuse_mb if reuse_mb is None else reuse_mb,
     )
 
 
@@ -135,12 +143,15 @@ def config(
     disable: str | Iterable[str] | None = None,
     threads: int | None = None,
     autotune: bool | None = None,
+    huge_pages: bool | None = None,
+    reuse_mb: int | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Change settings inside a `with` block, for this thread or async task only.
 
     `prefer` names back ends to try first. `disable` switches back ends off, whole (`"onednn"`) or
-    for one operation (`"onednn:backward"`). A setting that is given replaces the one in force;
-    the others carry on.
+    for one operation (`"onednn:backward"`). `huge_pages` is advice for large tensors, and
+    `reuse_mb` bounds the large outputs that are kept to be written again. A setting that is given
+    replaces the one in force; the others carry on.
     """
     changes: dict[str, Any] = {}
     if prefer is not None:
@@ -148,11 +159,14 @@ def config(
     if disable is not None:
         changes["disable"] = _switches(disable, "config(disable=)")
     if threads is not None:
-        changes["threads"] = _thread_count(threads, "config(threads=)")
-    if autotune is not None:
-        if not isinstance(autotune, bool):
-            raise BadTypeError(f"config(autotune=) is {autotune!r}; use True or False")
-        changes["autotune"] = autotune
+        changes["threads"] = _whole(threads, "config(threads=)", 1, _MOST_THREADS)
+    if reuse_mb is not None:
+        changes["reuse_mb"] = _whole(reuse_mb, "config(reuse_mb=)", 0, _MOST_MB)
+    for name, flag in ("autotune", autotune), ("huge_pages", huge_pages):
+        if flag is not None:
+            if not isinstance(flag, bool):
+                raise BadTypeError(f"config({name}=) is {flag!r}; use True or False")
+            changes[name] = flag
     return changed(**changes)
 
 

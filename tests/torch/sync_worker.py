@@ -131,10 +131,10 @@ def process_groups():
     assert module.running_mean.item() == (0.5, 0.5, 2)[RANK]
 
 
-def data_parallel_and_fused():
+def data_parallel_and_fused(recompute=False):
     torch.manual_seed(2)
     stock = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 1)).to(DEVICE)
-    fused = bt.fuse(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock)))
+    fused = bt.fuse(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock)), recompute)
     assert (type(fused[1]), bt.report(fused)[0].fused) == (bt.SyncBatchNorm, "relu")
     models = stock, nn.parallel.DistributedDataParallel(fused)
     for x in torch.randn(3, 12, 3).to(DEVICE):
@@ -154,10 +154,10 @@ def subclasses_and_lazy_layers():
         assert bool((y < 0).any()) == (RANK == 0 and not isinstance(layer, NormAct))
 
 
-def fused_blocks():
+def fused_blocks(recompute=False):
     torch.manual_seed(3)
     stock = nn.Sequential(network()[:5], NormAct(16)).to(DEVICE)
-    fused = bt.SyncBatchNorm.convert_sync_batchnorm(bt.fuse(copy.deepcopy(stock)))
+    fused = bt.SyncBatchNorm.convert_sync_batchnorm(bt.fuse(copy.deepcopy(stock), recompute))
     for x in torch.randn(3, 6, 3, 8, 8).to(DEVICE):
         results = []
         for model, batch in (stock, x), (fused, x.chunk(3)[RANK]):
@@ -166,6 +166,11 @@ def fused_blocks():
         same(results[1], [each.chunk(3)[RANK] for each in results[0]])
     same(fused.state_dict(), stock.state_dict())
     assert fusions(fused) == ["silu", "relu", "add + relu", "relu", "add + relu", None, "relu"]
+
+
+def recomputing():
+    fused_blocks(recompute=True)
+    data_parallel_and_fused(recompute=True)
 
 
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=200), 3, RANK)

@@ -84,7 +84,10 @@ def check(seed):
     torch.manual_seed(seed)
     mode = random.choice(["training", "training", "eval", "frozen", "no_grad"])
     stock = Program().train(mode == "training").requires_grad_(mode != "frozen")
-    fused, steps = bt.fuse(copy.deepcopy(stock)), [draw(random) for _ in range(10)]
+    fused, steps = (
+        bt.fuse(copy.deepcopy(stock), recompute=seed % 3 == 0),
+        [draw(random) for _ in range(10)],
+    )
     has_changed = False
     for call in range(6):
         if call > 1 and random.random() < 0.5:

@@ -19,6 +19,7 @@ SCENARIOS = [
     "data_parallel_and_fused",
     "subclasses_and_lazy_layers",
     "fused_blocks",
+    "recomputing",
 ]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 

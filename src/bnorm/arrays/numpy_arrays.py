@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bnorm.arrays import reuse
 from bnorm.arrays.base import Allocator, Array, Form, Info, Library
 from bnorm.errors import BadTypeError
 
@@ -91,6 +92,15 @@ def over_addresses(
     return np.asarray(Interface())
 
 
+def _room(size: int) -> np.ndarray:
+    return np.empty(size + _CACHE_LINE, np.uint8)
+
+
+def _is_private(room: np.ndarray, size: int) -> bool:
+    """Every view refers to it from Python, so only a change made through `.base` is left."""
+    return room.shape == (size + _CACHE_LINE,) and room.dtype == np.uint8 and room.flags.writeable
+
+
 class _NumPy(Library):
     raw_address = address = staticmethod(address)
 
@@ -104,7 +114,7 @@ class _NumPy(Library):
             return lambda x: np.ndarray(shape, dtype, None, 0, strides)
 
         def aligned(x: Array) -> np.ndarray:
-            room = np.empty(size + _CACHE_LINE, np.uint8)
+            room = reuse.take(size, _room, _is_private)
             return np.ndarray(shape, dtype, room, -address(room) % _CACHE_LINE, strides)
 
         return aligned

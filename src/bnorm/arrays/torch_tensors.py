@@ -1,5 +1,6 @@
 """PyTorch tensors. This module is imported when the first tensor is seen."""
 
+import math
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from bnorm.arrays import numpy_arrays
+from bnorm import settings
+from bnorm.arrays import numpy_arrays, reuse
 from bnorm.arrays.base import Allocator, Array, Form, Info, Library
 from bnorm.errors import BadTypeError, BadValueError
+from bnorm.host import pages
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)  # `signature` says all of these, but not of a subclass
 _STRIDED = torch.strided
@@ -60,15 +63,42 @@ def describe(tensor: torch.Tensor, name: str) -> Info:
     )
 
 
+def users_of(storage: torch.UntypedStorage) -> int:
+    """The tensors that lie in it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def _new_storage(size: int) -> torch.UntypedStorage:
+    storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+    if settings.current().huge_pages:
+        pages.advise_huge(storage.data_ptr(), size)
+    return storage
+
+
+def _is_private(storage: torch.UntypedStorage, size: int) -> bool:
+    """A user may have resized it, or shared it with NumPy or with another process."""
+    is_as_made = storage.nbytes() == size and storage.resizable() and not storage.is_shared()
+    return is_as_made and not users_of(storage)
+
+
 class _Torch(Library):
     raw_address = staticmethod(torch.Tensor.data_ptr)
     threads = staticmethod(torch.get_num_threads)
 
     def allocator(self, form: Form, device: str, like_x: bool = False) -> Allocator:
-        if like_x:
-            return torch.empty_like
         dtype, where = getattr(torch, form.dtype), torch.device(device)
         shape, strides, _ = form
+        size = math.prod(shape) * dtype.itemsize
+
+        def large(x: Array) -> torch.Tensor:
+            storage = reuse.take(size, _new_storage, _is_private)
+            # `set_` counts as a write, and `data` starts the count again.
+            return torch.empty(0, dtype=dtype, device=where).set_(storage, 0, shape, strides).data
+
+        if device == "cpu" and size >= min(pages.FROM_BYTES, reuse.FROM_BYTES):
+            return large
+        if like_x:
+            return torch.empty_like
         return lambda x: torch.empty_strided(shape, strides, dtype=dtype, device=where)
 
     def block(self, rows: int, channels: int, device: str) -> Array:

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor, nn
 
+from bnorm import settings
 from bnorm.errors import BadValueError
 from bnorm.host.timing import interleaved_medians
 from bnorm.torch import conversion, internals, reporting
@@ -87,22 +88,26 @@ def _error(stock: list[Tensor], fused: list[Tensor]) -> float:
 
 def _peak(step: Callable[[], object]) -> int:
     """The most bytes of tensors that the step has at once, beyond those it starts with."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    # The profiler sees no allocation where a buffer is reused.
+    with (
+        settings.config(reuse_mb=0),
+        torch.autograd.profiler.profile(profile_memory=True) as profile,
+    ):
         step()
     events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=1))
 
 
-def compare(model: nn.Module, *inputs: Any, **keywords: Any) -> Comparison:
+def compare(model: nn.Module, *inputs: Any, recompute: bool = False, **keywords: Any) -> Comparison:
     """Run `model(*inputs, **keywords)` as PyTorch would and as `fuse` would, on copies.
 
     In training mode a step is forward and backward; in eval mode, forward without gradients. The
-    result has `error`, `speedup` and `memory`, and prints as a table.
+    result has `error`, `speedup` and `memory`, and prints as a table. `recompute` is for `fuse`.
     """
     conversion.modules_of(model)
     stock = conversion.revert(copy.deepcopy(model))
-    fused = conversion.fuse(copy.deepcopy(model))
+    fused = conversion.fuse(copy.deepcopy(model), recompute)
     models = {"stock": stock, "fused": fused}
     steps = {name: functools.partial(_step, m, inputs, keywords) for name, m in models.items()}
     finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None

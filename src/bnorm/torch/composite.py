@@ -31,6 +31,10 @@ def adds_apart(x: Tensor, residual: Maybe) -> bool:
     return isinstance(residual, Tensor) and residual.dtype != x.dtype and residual.shape == x.shape
 
 
+def is_same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
 def wide(x: Tensor) -> Tensor:
     """Dense and float64, except on Apple's GPUs, which have none."""
     x = x if x.layout == torch.strided else x.to_dense()

@@ -98,11 +98,14 @@ def convert(model: nn.Module) -> nn.Module:
     return model
 
 
-def fuse(model: nn.Module) -> nn.Module:
+def fuse(model: nn.Module, recompute: bool = False) -> nn.Module:
     """Give every BatchNorm bnorm's kernels, merged with the add and the activation that follow it.
 
+    With `recompute`, a BatchNorm's result is not kept for backward, but made again from its input.
     `bnorm.torch.report(model)` says what was fused, what was not, and why.
     """
+    if not isinstance(recompute, bool):
+        raise BadTypeError(f"recompute is {recompute!r}; use True or False")
     modules = modules_of(model)
     for module in modules:
         fusion.remove(module)
@@ -111,7 +114,7 @@ def fuse(model: nn.Module) -> nn.Module:
             vars(module).setdefault("_bnorm_habit", Habit())
     _warn_if_none_is_ours(modules)
     if any(map(is_ours, modules)):
-        boundary.install(model)
+        boundary.install(model, recompute)
     return model
 
 

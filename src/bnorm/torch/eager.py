@@ -17,7 +17,7 @@ from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Grads, Inputs, Options, Wanted
 from bnorm.definition.problem import GRADIENTS
 from bnorm.errors import UnsupportedError
-from bnorm.torch import composite, internals, sync
+from bnorm.torch import composite, internals, spare, sync
 from bnorm.torch.batches import Batch
 from bnorm.torch.composite import Maybe
 
@@ -105,10 +105,16 @@ def saved_by(node: Node) -> tuple[Any, ...]:
     return node.saved_tensors
 
 
-def on_kernels(node: Node, tape: Tape, x: Maybe, dy: Tensor, gate: Maybe, asked: Wanted) -> Grads:
+def on_kernels(
+    node: Node, tape: Tape, x: Maybe, dy: Tensor, gate: Maybe, asked: Wanted, is_spare: bool = False
+) -> Grads:
+    """If dy `is_spare`, a gradient goes over it, which needs no new pages or cache lines."""
     x = dy if x is None else x  # none of the gradients that are asked for depends on it
     if node.joined is None:
-        return run.backward(tape, x, dy, gate, asked)
+        out = run.NO_GRADIENTS
+        if is_spare and x is not dy and dy.stride() == tape.call.layout.strides:
+            out = Grads(residual=dy) if "residual" in (asked.needs or ()) else Grads(x=dy)
+        return run.backward(tape, x, dy, gate, asked, out)
     return node.joined.gradients(tape, x, dy, gate, asked)
 
 
@@ -121,7 +127,9 @@ def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Option
     return inputs, Options(call.layout.axes[0], call.problem.eps, call.problem.activation)
 
 
-def gradients(node: Node, saved: tuple[Any, ...], dy: Tensor) -> tuple[Maybe, ...]:
+def gradients(
+    node: Node, saved: tuple[Any, ...], dy: Tensor, is_spare: bool = False
+) -> tuple[Maybe, ...]:
     x, weight, other = saved
     flags, activation = node.needs_input_grad, node.tape.call.problem.activation
     gated = other is not None and gradient_from_y(activation)
@@ -129,7 +137,8 @@ def gradients(node: Node, saved: tuple[Any, ...], dy: Tensor) -> tuple[Maybe, ..
         # Without an activation, the residual's gradient is dy itself.
         asked = wanted(flags if activation else flags[:3], gated)
         try:
-            dx, dweight, dbias, g = on_kernels(node, node.tape, x, dy, other, asked)
+            is_spare = is_spare and not (flags[3] and activation is None)
+            dx, dweight, dbias, g = on_kernels(node, node.tape, x, dy, other, asked, is_spare)
         except UnsupportedError:
             if dy.is_cpu:
                 raise
@@ -156,12 +165,15 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Node, dy: Maybe) -> tuple[Maybe, ...]:
+        is_spare = spare.is_spare(dy)
         handover, ctx.handover = ctx.handover, None
         if handover is None or handover.backward_pass != internals.backward_pass():
-            return (None,) * 5 if dy is None else gradients(ctx, ctx.saved_tensors, dy)
-        if handover.finish is not None:
+            saved = ctx.saved_tensors
+        elif handover.finish is None:
+            saved = handover.saved
+        else:
             return handover.finish(ctx, handover.saved, dy)
-        return (None,) * 5 if dy is None else gradients(ctx, handover.saved, dy)
+        return (None,) * 5 if dy is None else gradients(ctx, saved, dy, is_spare)
 
 
 attach = internals.direct_apply(_Normalize)

@@ -11,6 +11,8 @@ from torch.autograd import forward_ad, profiler
 from torch.nn.modules import batchnorm
 from torch.utils import _python_dispatch, _pytree
 
+from bnorm.arrays.torch_tensors import users_of
+
 # The base of every BatchNorm module, whatever its rank.
 BatchNormBase = batchnorm._BatchNorm
 
@@ -92,16 +94,26 @@ def without_memory(kind: type, like: Tensor) -> Any:
     return tensor
 
 
-def is_held_by_python_alone(tensor: Tensor) -> bool:
-    """No view, saved variable or running operation refers to it, so it can be exchanged."""
-    return tensor._use_count() == 1  # type: ignore[attr-defined]
+def has_own_memory(tensor: Tensor) -> bool:
+    """Not a wrapper subclass. One that overrides nothing has inherited this very function."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, or None. A pair within it hides it, and so must call it."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def holders(tensor: Tensor) -> int:
+    """Its Python object, and each view, saved variable and running operation that refers to it."""
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def owns_its_memory(tensor: Tensor) -> bool:
     """Nothing else lies in its storage, and no hook waits for its gradient."""
     storage = tensor.untyped_storage()
     return (
-        torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
+        users_of(storage) == 1
         and storage.resizable()  # NumPy's memory is not, nor memory that NumPy has seen
         and not (tensor._backward_hooks or tensor.retains_grad)
     )
@@ -127,9 +139,12 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def forward_hooks(module: nn.Module) -> dict[int, Any]:
+def remove_hooks(module: nn.Module, *functions: Any) -> None:
     """A handle does not survive a copy, so a hook can be found again only here."""
-    return module._forward_hooks
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in hooks.items() if hook in functions]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -24,8 +24,7 @@ def _is_foreign(value: Any) -> bool:
     """A subclass that asks to see what is done to it."""
     if type(value) in _PLAIN or not isinstance(value, Tensor):
         return False
-    dispatches = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return dispatches or torch.overrides.has_torch_function_unary(value)
+    return not internals.has_own_memory(value) or torch.overrides.has_torch_function_unary(value)
 
 
 def _choose(inputs: Inputs, is_fused: bool) -> str:

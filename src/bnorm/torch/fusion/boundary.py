@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from bnorm.torch import internals
-from bnorm.torch.fusion import habits, tensors
+from bnorm.torch.fusion import habits, recompute, tensors
 
 
 def leave(model: nn.Module, args: Any, output: Any) -> Any:
@@ -45,13 +45,14 @@ def _warn_if_nothing_fused(model: nn.Module) -> None:
         )
 
 
-def install(model: nn.Module) -> None:
+def install(model: nn.Module, recomputes: bool) -> None:
     model.register_forward_hook(leave)
+    if recomputes:
+        model.register_forward_pre_hook(recompute.enter)
+        model.register_forward_hook(recompute.leave, always_call=True)
     vars(model)["_bnorm_is_new"] = True
 
 
 def remove(module: nn.Module) -> None:
-    hooks = internals.forward_hooks(module)
-    for key in [key for key, hook in hooks.items() if hook is leave]:
-        del hooks[key]
+    internals.remove_hooks(module, leave, recompute.enter, recompute.leave)
     vars(module).pop("_bnorm_is_new", None)

@@ -45,6 +45,7 @@ class Habit:
         self.after_norm, self.after_add = Guess(), Guess()
         self.inputs_change = False  # seen once, and the layer computes at once for good
         self.feeds_compiler = False  # likewise, and it returns plain tensors
+        self.keeps_values: bool | None = None  # whether its results were saved as they were made
         self.trial: tuple[Any, Any] | None = None  # of a frozen layer: the conditions, the finding
         self.has_run = False
         self.added = False

@@ -15,7 +15,7 @@ from torch import Tensor
 from bnorm.call import run, stages
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Grads
-from bnorm.torch import composite, eager, internals
+from bnorm.torch import composite, eager, internals, spare
 from bnorm.torch.composite import Maybe
 
 _ONLY_G = eager.wanted((False, False, False, True), gated=True)
@@ -62,14 +62,20 @@ def _gradient_at_z(
 
 
 def _through_both(
-    ctx: Any, dy: Tensor, gate: Maybe, norm: eager.Node, saved: tuple[Any, ...], dz: Maybe
+    ctx: Any,
+    dy: Tensor,
+    gate: Maybe,
+    is_spare: bool,
+    norm: eager.Node,
+    saved: tuple[Any, ...],
+    dz: Maybe,
 ) -> tuple[Maybe, ...]:
     """At the BatchNorm's node, which also gets a gradient `dz` if z had a user that went unseen."""
     if dz is not None:
         g = _gradient_at_z(ctx.link, ctx.activation, dy, gate, saved)
         return eager.gradients(norm, saved, g + dz)
     asked = eager.wanted(norm.needs_input_grad, gate is not None)
-    return *eager.on_kernels(norm, ctx.tape, saved[0], dy, gate, asked), None
+    return *eager.on_kernels(norm, ctx.tape, saved[0], dy, gate, asked, is_spare), None
 
 
 def _if_unchanged(
@@ -91,6 +97,7 @@ class _Activate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, None]:
+        is_spare = spare.is_spare(dy)
         link, norm, this_pass = ctx.link, ctx.link.norm, internals.backward_pass()
         (gate,) = ctx.saved_tensors or (None,)
         if norm is None:
@@ -99,11 +106,11 @@ class _Activate(torch.autograd.Function):
         is_usual = eager.kernels_can_take(dy)
         if is_usual and not (link.adds or link.is_observed or (link.z and link.z() is not None)):
             # Nobody can ask for g, so it need never be in memory.
-            finish = functools.partial(_through_both, ctx, dy, gate)
+            finish = functools.partial(_through_both, ctx, dy, gate, is_spare)
         elif is_usual and link.adds and norm.joined is None:
             # The residual needs g anyway, and the kernel that writes it can write the rest too.
             asked = eager.wanted((*norm.needs_input_grad[:3], True), True)
-            grads = eager.on_kernels(norm, ctx.tape, saved[0], dy, gate, asked)
+            grads = eager.on_kernels(norm, ctx.tape, saved[0], dy, gate, asked, is_spare)
             g = grads.residual
             finish = functools.partial(_if_unchanged, grads, internals.version(g))
         else:

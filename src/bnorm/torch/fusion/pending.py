@@ -16,7 +16,7 @@ from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import UnsupportedError
 from bnorm.torch import eager, internals
 from bnorm.torch.batches import Batch
-from bnorm.torch.fusion import nodes, spellings, tensors
+from bnorm.torch.fusion import nodes, recompute, spellings, tensors
 from bnorm.torch.fusion.habits import ADD, ANOTHER_LAYER, VALUES, Habit
 from bnorm.torch.fusion.recipes import Recipe
 from bnorm.torch.fusion.tensors import Filled, Open, Pending, Watched
@@ -53,13 +53,24 @@ def _against_waiting(inputs: Inputs, options: Options, habit: Habit) -> str | No
     return None
 
 
+def _with_own_options(
+    inputs: Inputs, options: Options, batch: Batch | None, habit: Habit
+) -> Tensor:
+    own = activations.parse(options.activation)
+    habit.begin("")
+    habit.added, habit.activation = inputs.residual is not None, own.name if own else None
+    y = eager.forward(inputs, options, batch)
+    node: Any = y.grad_fn
+    is_remakable = node is not None and inputs.residual is None and _is_dense(inputs.x)
+    if is_remakable and (source := recompute.source(inputs.x, node.tape, habit)):
+        source.made(y, own)
+    return y
+
+
 def normalize(inputs: Inputs, options: Options, batch: Batch | None, habit: Habit) -> Tensor:
     x, weight, bias, _, _, residual = inputs
     if residual is not None or options.activation is not None:
-        habit.begin("")
-        own = activations.parse(options.activation)
-        habit.added, habit.activation = residual is not None, own.name if own else None
-        return eager.forward(inputs, options, batch)
+        return _with_own_options(inputs, options, batch, habit)
     if reason := _against_waiting(inputs, options, habit):
         habit.begin(reason)
         return eager.forward(inputs, options, batch)
@@ -88,6 +99,8 @@ def normalize(inputs: Inputs, options: Options, batch: Batch | None, habit: Habi
             norm = z.grad_fn
     recipe = Recipe(habit, nodes.Link(tape, norm, False), x, None, keeps_x)
     recipe.ahead = ahead
+    if needs_grad:
+        recipe.source = recompute.source(x, tape, habit)
     return tensors.open_up(z, recipe)
 
 
@@ -103,9 +116,7 @@ def _is_fresh(z: Any, in_place: bool) -> bool:
 def _is_private(tensor: Tensor) -> bool:
     """A write in place is then the same as taking another tensor's place."""
     has_memory = type(tensor) is not Pending
-    return internals.is_held_by_python_alone(tensor) and (
-        not has_memory or internals.owns_its_memory(tensor)
-    )
+    return internals.holders(tensor) == 1 and (not has_memory or internals.owns_its_memory(tensor))
 
 
 def _activate(z: Any, activation: Activation, in_place: bool) -> Tensor:
@@ -120,6 +131,10 @@ def _activate(z: Any, activation: Activation, in_place: bool) -> Tensor:
         tape = stages.followed_by(link.tape, activation, link.adds)
     recipe.is_used, recipe.ahead, recipe.habit.activation = True, None, activation.name
     recipe.guess.saw(activation)
+
+    if recipe.source is not None:
+        recipe.source.made(y, activation)
+        recipe.source.made(values if keep_z else None, None)
 
     if needs_grad:
         # A hook may keep the object that is saved, so that is never one which `become` will change.
@@ -158,6 +173,8 @@ def _add(z: Any, residual: Tensor, target: Any) -> Tensor:
     link = nodes.Link(tape, first.link.norm, True)
     recipe = Recipe(habit, link, first.x, residual.detach(), first.keeps_x)
     recipe.stamp = first.stamp[0], recipe.stamp[1]
+    if first.source is not None:
+        recipe.source = first.source.plus(residual)
 
     use = VALUES if habit.inputs_change else habit.after_add.expected()
     needs_grad = torch.is_grad_enabled() and (z.requires_grad or residual.requires_grad)

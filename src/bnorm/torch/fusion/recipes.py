@@ -1,6 +1,5 @@
 """How to make the values of a pending tensor, and of what follows it."""
 
-import torch
 from torch import Tensor
 
 from bnorm.call import stages
@@ -11,16 +10,24 @@ from bnorm.torch import composite, eager, internals
 from bnorm.torch.composite import Maybe
 from bnorm.torch.fusion.habits import Habit
 from bnorm.torch.fusion.nodes import Link
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+from bnorm.torch.fusion.recompute import Source
 
 
 class Recipe:
     """z = BatchNorm(x), plus the residual if there is one."""
 
-    __slots__ = ("ahead", "guess", "habit", "is_used", "keeps_x", "link", "residual", "stamp", "x")
+    __slots__ = (
+        "ahead",
+        "guess",
+        "habit",
+        "is_used",
+        "keeps_x",
+        "link",
+        "residual",
+        "source",
+        "stamp",
+        "x",
+    )
 
     def __init__(self, habit: Habit, link: Link, x: Tensor, residual: Maybe, keeps_x: bool) -> None:
         self.habit, self.link, self.x, self.residual = habit, link, x, residual
@@ -28,6 +35,7 @@ class Recipe:
         self.keeps_x = keeps_x  # whether the BatchNorm's node does
         self.stamp = self._versions()
         self.is_used = False
+        self.source: Source | None = None  # only under `recompute=True`
         # The activation that was expected, its result, and the tape of the kernel that made it.
         self.ahead: tuple[Activation, Tensor, Tape] | None = None
 
@@ -63,7 +71,10 @@ class Recipe:
             habit.inputs_change = True
         elif not (guess.is_checked or habit.inputs_change):
             # A write through `.data` or NumPy leaves the version alone, so compare the values once.
-            habit.inputs_change, guess.is_checked = not _same(self.make()[0], values), True
+            habit.inputs_change, guess.is_checked = (
+                not composite.is_same(self.make()[0], values),
+                True,
+            )
         return not habit.inputs_change
 
     def activate(

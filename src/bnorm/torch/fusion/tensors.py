@@ -68,6 +68,8 @@ opened = _Opened()
 
 def open_up(z: Any, recipe: Recipe) -> Tensor:
     if type(z) is Tensor:
+        if recipe.source is not None:
+            recipe.source.made(z, None)
         z.__class__ = Watched
     z.recipe = recipe
     recipe.link.z = reference = weakref.ref(z)
@@ -90,9 +92,16 @@ def _give_up(z: Any, user: str) -> Recipe:
     return recipe
 
 
+def _values(recipe: Recipe) -> Tensor:
+    values = recipe.make()[0]
+    if recipe.source is not None:
+        recipe.source.made(values, None)
+    return values
+
+
 def _fill(z: Any, recipe: Recipe) -> None:
     with internals.unobserved(), internals.without_dispatch():
-        Tensor.data.__set__(z, recipe.make()[0])  # type: ignore[attr-defined]
+        Tensor.data.__set__(z, _values(recipe))  # type: ignore[attr-defined]
     z.__class__ = Filled
     del z.recipe
 
@@ -107,8 +116,8 @@ def settle(z: Any, user: str) -> None:
         del z.recipe
         return
     with internals.unobserved():
-        if recipe.is_used or not internals.is_held_by_python_alone(z):
+        if recipe.is_used or internals.holders(z) > 1:
             _fill(z, recipe)
         else:
-            become(z, nodes.pass_on((recipe.make()[0],), z))
+            become(z, nodes.pass_on((_values(recipe),), z))
             del z.recipe

@@ -39,7 +39,9 @@ def _mode(t: Tensors, job: Job) -> int:
         return GENERAL
     # The head that aligns `out` must align the other result too.
     in_step = job.second == 0 or (job.second - job.out) % CACHE_LINE == 0
-    return STREAMED if job.stream != 0 and in_step and is_aligned(t.out) else CACHED
+    # A result that goes over dy finds its lines in the cache already.
+    is_new = job.out != job.dy and (job.second == 0 or job.second != job.dy)
+    return STREAMED if job.stream != 0 and in_step and is_new and is_aligned(t.out) else CACHED
 
 
 @jit

@@ -1,0 +1,150 @@
+import contextlib
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from twins import Block, NormAct, network, step
+
+import bnorm.torch as bt
+
+
+class Varied(nn.Module):
+    """Long residual chains, subclasses, views, and consumers of several kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(
+            nn.Conv2d(3, 8, 1), NormAct(8), *(Block(8, 8) for _ in range(11))
+        )
+        self.norms = nn.ModuleList(nn.BatchNorm2d(8) for _ in range(3))
+        self.own, self.linear = bt.BatchNorm2d(8, activation="silu"), nn.Linear(6, 6)
+
+    def forward(self, x):
+        x = self.blocks(x)
+        y = F.silu(self.norms[0](x) + x)
+        z = self.norms[2](self.norms[1](y * y[:, :1]))
+        return self.linear(self.own(z.sin())[1:].mT)
+
+
+def pair(model):
+    return bt.fuse(copy.deepcopy(model)), bt.fuse(model, recompute=True)
+
+
+def assert_identical(a, b):
+    assert_close(a, b, rtol=0, atol=0)
+
+
+SETTINGS = {
+    "plain": lambda model, x: model(x),
+    "autocast": torch.autocast("cpu", torch.bfloat16)(lambda model, x: model(x)),
+    "a checkpoint around it": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "channels last": lambda model, x: model(x.contiguous(memory_format=torch.channels_last)),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("training", [True, False])
+def test_the_same_bits_as_plain_fuse(setting, training):
+    models = pair(Varied().train(training))
+    for x in torch.randn(3, 4, 3, 6, 6):
+        results = [step(lambda x, m=m: SETTINGS[setting](m, x), m, x) for m in models]
+        assert_identical(*results)
+
+
+def kept_bytes(model, x, hooks=contextlib.nullcontext):
+    """What the graph of one call keeps alive."""
+    model(x)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile, hooks():
+        y = model(x)
+    assert y.requires_grad
+    return sum(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
+
+
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, save_on_cpu])
+def test_it_keeps_about_half(hooks):
+    plain, recomputing = pair(Varied())
+    x = torch.randn(16, 3, 6, 6)
+    assert kept_bytes(recomputing, x, hooks) < 0.6 * kept_bytes(plain, x, hooks)
+    loaded = pickle.loads(pickle.dumps(recomputing))
+    assert kept_bytes(loaded, x) < 0.6 * kept_bytes(bt.fuse(recomputing), x)
+
+
+def test_a_users_own_hooks_still_see_what_is_saved():
+    results, x = [], torch.randn(4, 3, 8, 8)
+    for model in pair(network()):
+        seen = []
+        with saved_tensors_hooks(lambda t, s=seen: s.append(t.shape) or -t.detach(), torch.neg):
+            results.append(step(model, model, x))
+        assert x.shape in seen
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_inside(reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return self[2](checkpoint(self[1], self[0](x), use_reentrant=reentrant))
+
+    models, x = pair(Checkpointed(*(Block(4, 4) for _ in range(3)))), torch.randn(4, 4, 3, 3)
+    for model in models * 2:
+        model(x).square().sum().backward()
+    assert_identical(*(([p.grad for p in m.parameters()], m.state_dict()) for m in models))
+
+
+def test_two_backward_passes_and_a_second_derivative():
+    results, x = [], torch.randn(4, 3, 6, 6, requires_grad=True)
+    for model in pair(Varied()):
+        loss = model(x).square().mean()
+        first = torch.autograd.grad(loss, x, retain_graph=True)
+        (again,) = torch.autograd.grad(loss, x, create_graph=True)
+        results.append((first, again, torch.autograd.grad(again.square().sum(), x)))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_forward_that_raises(error):
+    def fail(*arguments):
+        raise error
+
+    models, x = pair(network().eval()), torch.randn(4, 3, 8, 8)
+    with models[1][4].register_forward_hook(fail), pytest.raises(error):
+        models[1](x)
+    assert_identical(*(step(model, model, x) for model in models))
+    torch.func.grad(torch.sum)(x)  # this refuses to run while any hooks are in place
+
+
+class Edited(nn.Module):
+    def __init__(self, edit):
+        super().__init__()
+        self.bn, self.linear, self.edit = nn.BatchNorm1d(3), nn.Linear(3, 3), edit
+
+    def forward(self, x):
+        y = F.silu(self.bn(x := x * 1))
+        if self.edit in ("y", "y.data"):
+            (y if self.edit == "y" else y.data).mul_(2)
+        out = self.linear(y).exp()
+        {"x": x, "y later": y, "out": out}.get(self.edit, torch.ones(1)).mul_(2)
+        return out
+
+
+@pytest.mark.parametrize("edit", ["y", "y.data", "y later", "x", "out"])
+def test_a_tensor_that_is_changed_in_place(edit):
+    (plain, model), x = pair(Edited(edit)), torch.randn(4, 3)
+    plain.edit = None if edit == "y later" else edit  # the values that were used are made again
+    for _ in range(2):
+        if edit in ("x", "out"):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                step(model, model, x)
+        else:
+            assert_identical(step(model, model, x), step(plain, plain, x))
+
+
+def test_compare_shows_the_saving():
+    model, x = nn.Sequential(*(Block(4, 4) for _ in range(6))), torch.randn(16, 4, 8, 8)
+    assert bt.compare(model, x, recompute=True).memory < 0.85 * bt.compare(model, x).memory
