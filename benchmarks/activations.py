@@ -1,4 +1,4 @@
-"""Each fused activation against PyTorch's separate operators: forward and backward, under autograd."""
+"""Each fused activation against PyTorch's separate operators, forward and backward."""
 
 import harness
 import torch

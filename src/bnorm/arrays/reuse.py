@@ -11,7 +11,7 @@ from bnorm import settings
 from bnorm.host import process
 
 # From here on glibc maps and unmaps each block. It recycles smaller ones itself.
-FROM_BYTES = int(__import__("os").environ.get("RF", 32)) << 20
+FROM_BYTES = 32 << 20
 
 
 class _Buffer(NamedTuple):

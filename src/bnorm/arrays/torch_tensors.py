@@ -95,7 +95,7 @@ class _Torch(Library):
             # `set_` counts as a write, and `data` starts the count again.
             return torch.empty(0, dtype=dtype, device=where).set_(storage, 0, shape, strides).data
 
-        if device == "cpu" and size >= min(pages.FROM_BYTES, reuse.FROM_BYTES):
+        if device == "cpu" and size >= pages.FROM_BYTES:
             return large
         if like_x:
             return torch.empty_like

@@ -27,7 +27,12 @@ def moments(inputs: Inputs, options: Options) -> Tape:
 
 
 def apply(
-    tape: Tape, x: Array, residual: Array, activation: Activation | None, keep_z: bool = False
+    tape: Tape,
+    x: Array,
+    residual: Array,
+    activation: Activation | None,
+    keep_z: bool = False,
+    out: Array = None,
 ) -> tuple[Array, Array]:
     """y from the tape's statistics, and on request z, which is y before the activation."""
     call = tape.call
@@ -35,8 +40,8 @@ def apply(
     mean, var = rows[statistics.MEAN], rows[statistics.VAR]
     inputs = Inputs(x, rows[statistics.WEIGHT], rows[statistics.BIAS], mean, var, residual)
     options = Options(call.layout.axes[0], call.problem.eps, activation)
-    plan = run.plan_forward("infer", inputs, options, stage="apply" if keep_z else None)
-    return run.write(plan, inputs, None, None)[:2]
+    plan = run.plan_forward("infer", inputs, options, out, "apply" if keep_z else None)
+    return run.write(plan, inputs, out, None)[:2]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -55,11 +55,19 @@ class Maker:
         self.depth = 1 + max(x.depth, residual.depth if residual else 0)
         self._value: Maybe = None
 
+    def _make(self) -> Tensor:
+        residual = out = None
+        if isinstance(self._residual, Remade) and (earlier := self._residual.whole_and_unmade()):
+            # To keep each result along a chain until its turn would take much of the saving back.
+            residual = out = earlier._make()
+        elif self._residual is not None:
+            residual = self._residual.get()
+        return stages.apply(self._tape, self._x.get(), residual, self._activation, out=out)[0]
+
     def get(self) -> Tensor:
         if self._value is None:
-            x, residual = self._x.get(), self._residual.get() if self._residual else None
             with settings.changed(reuse_mb=0), internals.unobserved():
-                self._value = stages.apply(self._tape, x, residual, self._activation)[0]
+                self._value = self._make()
         return self._value
 
 
@@ -69,6 +77,14 @@ class Remade:
     def __init__(self, maker: Maker, tensor: Tensor) -> None:
         self._maker, self.depth = maker, maker.depth
         self._place = tensor.shape, tensor.stride(), tensor.storage_offset()
+
+    def whole_and_unmade(self) -> Maker | None:
+        maker, layout = self._maker, self._maker._tape.call.layout
+        return (
+            maker
+            if maker._value is None and self._place == (layout.shape, layout.strides, 0)
+            else None
+        )
 
     def within(self, result: Tensor) -> Tensor:
         return result.as_strided(*self._place)
