@@ -1,5 +1,6 @@
 """What does not depend on memory's speed: small calls, start-up, and growth with size."""
 
+import copy
 import os
 import statistics
 import subprocess
@@ -19,8 +20,8 @@ import bnorm.torch
 _FIRST_RESULT = "import bnorm, numpy; bnorm.forward(numpy.ones((8, 16, 4, 4), 'f4'))"
 
 
-def row(what: str, figure: str, target: str) -> None:
-    print(f"| {what} | {figure} | {target} |", flush=True)
+def row(what: str, figure: str) -> None:
+    print(f"| {what} | {figure} |", flush=True)
 
 
 def small_calls() -> None:
@@ -32,6 +33,9 @@ def small_calls() -> None:
         torch.nn.BatchNorm2d(16),
         bnorm.torch.BatchNorm2d(16),
     )
+
+    with_relu = torch.nn.Sequential(torch.nn.BatchNorm2d(16), torch.nn.ReLU())
+    fused = bnorm.torch.fuse(copy.deepcopy(with_relu))
 
     def infer(
         x: object, weight: object, bias: object, mean: object, var: object
@@ -46,18 +50,20 @@ def small_calls() -> None:
             "tensors": infer(x, *vectors),
             "stock module": lambda: stock(leaf).backward(dy),
             "module": lambda: ours(leaf).backward(dy),
+            "stock with ReLU": lambda: with_relu(leaf).backward(dy),
+            "fused": lambda: fused(leaf).backward(dy),
         },
         rounds=61,
     )
-    for what, side, peer, target in (
-        ("`infer` on 8x16x4x4 NumPy arrays", "arrays", "F.batch_norm", "1.0x"),
-        ("`infer` on 8x16x4x4 tensors", "tensors", "F.batch_norm", "1.0x"),
-        ("A module's forward + backward on 8x16x4x4", "module", "stock module", "1.3x"),
+    for what, side, peer in (
+        ("`infer` on 8x16x4x4 NumPy arrays", "arrays", "F.batch_norm"),
+        ("`infer` on 8x16x4x4 tensors", "tensors", "F.batch_norm"),
+        ("A module's forward + backward on 8x16x4x4", "module", "stock module"),
+        ("The same, fused with ReLU", "fused", "stock with ReLU"),
     ):
         row(
             what,
             f"{seconds[side] * 1e6:.0f} us, {seconds[side] / seconds[peer]:.2f}x PyTorch's time",
-            target,
         )
 
 
@@ -79,9 +85,8 @@ def start_up() -> None:
     row(
         "Python's start to a first result, kernel cached",
         f"{statistics.median(warm):.2f} s",
-        "1.5 s",
     )
-    row("The same with an empty cache", f"{statistics.median(cold):.1f} s", "6 s")
+    row("The same with an empty cache", f"{statistics.median(cold):.1f} s")
 
 
 def growth() -> None:
@@ -98,7 +103,6 @@ def growth() -> None:
         row(
             f"Time for batch 320 against 32, 256x56x56 {layout}",
             f"{seconds['large'] / seconds['small']:.1f}x",
-            "about 10x",
         )
         if layout == "NCHW":
             sides["large"] = stepper((32, 2560, 56, 56), axis)
@@ -106,17 +110,16 @@ def growth() -> None:
             row(
                 "Time for 2560 channels against 256, NCHW",
                 f"{seconds['large'] / seconds['small']:.1f}x",
-                "about 10x",
             )
         tracemalloc.start()
         sides["small"]()
         extra = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        row(f"Memory beyond the outputs, 32x256x56x56 {layout}", f"{extra / 1e6:.2f} MB", "3.05 MB")
+        row(f"Memory beyond the outputs, 32x256x56x56 {layout}", f"{extra / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":
-    print("| What | Measured | Target, at most |\n|---|---|---|")
+    print("| What | Measured |\n|---|---|")
     small_calls()
     start_up()
     growth()

@@ -329,7 +329,7 @@ def test_pytorchs_own_operator_follows_the_same_rules(monkeypatch):
     )
     other = copy.deepcopy(module)
     want = step(module, module, x, x.cos())
-    monkeypatch.setattr(torch._C, "_get_tracing_state", lambda: True)
+    monkeypatch.setattr(torch._C, "_is_tracing", lambda: True)
     same(step(other.forward, other, x, x.cos()), want)
 
 

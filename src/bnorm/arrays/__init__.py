@@ -110,9 +110,14 @@ def nbytes(value: Array) -> int:
     return sum(map(nbytes, sparse_arrays.parts(value)))
 
 
+GUARDED: set[type] = set()  # the kinds met so far whose library has a `guard`
+
+
 class _Signers(dict[type, Callable[[Array], Hashable]]):
     def __missing__(self, kind: type) -> Callable[[Array], Hashable]:
         if (module := _module_for(kind)) and kind in module.PLAIN:
+            if module.HAS_GUARD:
+                GUARDED.add(kind)
             return self.setdefault(kind, module.signature)
         return lambda array: describe(array, "an argument")
 
@@ -121,6 +126,7 @@ class _Signers(dict[type, Callable[[Array], Hashable]]):
 SIGNERS = _Signers({np.ndarray: numpy_arrays.signature, type(None): type})
 
 __all__ = [
+    "GUARDED",
     "NUMPY",
     "SIGNERS",
     "Array",

@@ -68,6 +68,10 @@ class Library(ABC):
     def require_memory(self, array: Array, name: str) -> None:  # noqa: B027
         """Raise if the array has less memory than its shape says, where the library allows that."""
 
+    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        """A test that other arrays are like these, where that is quicker than signatures."""
+        return None
+
     def threads(self) -> int:
         return process.default_threads()
 

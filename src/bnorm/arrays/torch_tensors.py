@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from bnorm.errors import BadTypeError, BadValueError
 from bnorm.host import pages
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)  # `signature` says all of these, but not of a subclass
+HAS_GUARD = True
+_MOST_TEMPLATE = 1 << 12  # a plan may keep so many bytes, to spare each call four arguments
 _STRIDED = torch.strided
 _SAME_SIZE = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
@@ -30,6 +32,35 @@ def signature(tensor: torch.Tensor) -> Hashable:
         room = min(room - int(offset) * tensor.itemsize, tensor.nbytes)
     where = tensor.is_cpu or tensor.device
     return tensor.shape, tensor.stride(), tensor.dtype, where, tensor.is_neg(), room
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Contiguous, with its channels first or last."""
+    if x.layout is not _STRIDED:
+        return False
+    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return x.is_contiguous() or x.is_contiguous(memory_format=last)
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test that other tensors are just like these dense ones, in a third of `signature`'s time.
+
+    It is the compiler's own, in C++, and also covers the class, `requires_grad` and the modes.
+    """
+    shapes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+    needs = [(t.itemsize, t.nbytes) for t in tensors]
+
+    def holds(*others: torch.Tensor) -> bool:
+        if not check(*others):
+            return False
+        for tensor, (itemsize, nbytes) in zip(others, needs):  # noqa: B905 (`strict` takes 0.1 us)
+            if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + nbytes:
+                return False
+        return True
+
+    return holds
 
 
 def require_memory(tensor: torch.Tensor, name: str) -> None:
@@ -99,6 +130,9 @@ class _Torch(Library):
             return large
         if like_x:
             return torch.empty_like
+        if device == "cpu" and len(shape) == 1 and size < _MOST_TEMPLATE:
+            template = torch.empty_strided(shape, strides, dtype=dtype, device=where)
+            return lambda x: torch.empty_like(template)
         return lambda x: torch.empty_strided(shape, strides, dtype=dtype, device=where)
 
     def block(self, rows: int, channels: int, device: str) -> Array:
@@ -108,6 +142,9 @@ class _Torch(Library):
 
     def require_memory(self, array: Array, name: str) -> None:
         require_memory(array, name)
+
+    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        return guard(arrays) if all(type(array) in PLAIN for array in arrays) else None
 
     def rows(self, block: Array) -> Sequence[Array]:
         return (torch.from_numpy(block) if type(block) is np.ndarray else block).unbind()

@@ -7,9 +7,10 @@ made the plan hold for both. The code is flat because a small call takes a few m
 from typing import Any, NamedTuple
 
 from bnorm import settings
-from bnorm.arrays import SIGNERS, Array
+from bnorm.arrays import GUARDED, SIGNERS, Array
 from bnorm.call import check, copies
 from bnorm.definition import statistics
+from bnorm.definition.activations import Activation
 from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
 from bnorm.dispatch import cache, choice
@@ -17,7 +18,7 @@ from bnorm.errors import Error
 from bnorm.host import stacks
 
 NO_GRADIENTS = Grads()
-_stack = stacks.this
+_stack, _shortcuts = stacks.this, cache.shortcuts
 # Makes a record from all its fields, in 0.1 us where a NamedTuple's constructor takes 0.3.
 record = tuple.__new__
 
@@ -50,13 +51,22 @@ def strict_backend(backend: object) -> str | None:
     return None if backend is None else settings.backend_name(backend, "backend")
 
 
+def are_plain(options: Options) -> bool:
+    """Whether equal options mean the same. True and 1.0 equal 1, but are no axis."""
+    axis, eps, activation, backend = options
+    return (
+        type(axis) is int
+        and type(eps) is float
+        and (activation is None or type(activation) in (str, Activation))
+        and (backend is None or type(backend) is str)
+    )
+
+
 def plan_forward(
     op: str, inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
 ) -> Plan:
     signers = SIGNERS
     x, weight, bias, mean, var, residual = inputs
-    # True and 1.0 equal 1, and only one of the three is an axis. Their spellings differ.
-    is_plain = type(options[0]) is int and type(options[1]) is float
     try:
         key: Any = (
             op,
@@ -67,7 +77,7 @@ def plan_forward(
             None if var is None else signers[type(var)](var),
             None if residual is None else signers[type(residual)](residual),
             None if out is None else signers[type(out)](out),
-            options if is_plain and type(options[2]) is not tuple else repr(options),
+            options if are_plain(options) else repr(options),
             stage,
             settings.current(),
         )
@@ -97,7 +107,23 @@ def write(plan: Plan, inputs: Inputs, out: Array, stats: Array) -> tuple[Array, 
 
 
 def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
-    return write(plan_forward("infer", inputs, options, out), inputs, out, None)[0]
+    x, weight, bias, mean, var, residual = inputs
+    key = None
+    # Describing five tensors takes half of a small call, so the usual one has a shortcut.
+    is_usual = out is None and residual is None and weight is not None and bias is not None
+    if is_usual and type(x) in GUARDED and are_plain(options) and not _stack.is_small:
+        key = x.shape, options, settings.current()
+        for holds, plan in _shortcuts.get(key, ()):
+            if holds(x, weight, bias, mean, var) and plan.threads == plan.call.library.threads():
+                cache.count_hit()
+                plan.kernel.forward(inputs, y := plan.allocators[0](x), None, None)
+                return y
+    plan = plan_forward("infer", inputs, options, out)
+    if key and plan.direct and plan.used and len(_shortcuts.get(key, ())) < cache.SHORTCUTS:
+        holds = plan.call.library.guard(inputs[:5])
+        if holds is not None:
+            cache.keep_shortcut(key, (holds, plan))
+    return write(plan, inputs, out, None)[0]
 
 
 def forward(

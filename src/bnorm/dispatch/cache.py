@@ -9,8 +9,10 @@ from bnorm.host import process
 
 # A network has some hundred distinct calls. A plan takes a few kilobytes.
 CAPACITY = 1024
+SHORTCUTS = 4  # under one key
 
 _plans: dict[Hashable, Any] = {}
+shortcuts: dict[Hashable, tuple[Any, ...]] = {}  # quicker ways to some of them
 _lock = process.Lock()
 _hits = _misses = 0
 
@@ -47,15 +49,30 @@ def keep(key: Hashable, plan: Any) -> None:
         _plans[key] = plan
 
 
+def keep_shortcut(key: Hashable, shortcut: Any) -> None:
+    """A few may share a key, which need not say everything, since each has a guard."""
+    with _lock:
+        if len(shortcuts) >= CAPACITY:
+            shortcuts.clear()
+        shortcuts[key] = (*shortcuts.get(key, ()), shortcut)
+
+
+def count_hit() -> None:
+    global _hits
+    _hits += 1
+
+
 def clear() -> None:
     """Forget every plan, because something that decisions depend on has changed."""
     with _lock:
         _plans.clear()
+        shortcuts.clear()
 
 
 if hasattr(os, "register_at_fork"):
     # A vendor's kernel may be bound to threads that the child does not have.
     os.register_at_fork(after_in_child=_plans.clear)
+    os.register_at_fork(after_in_child=shortcuts.clear)
 
 
 def _size(value: object) -> int:

@@ -25,7 +25,7 @@ _LEAST_SHARE = {kind: torch.finfo(kind).eps / 0.08 for kind in (torch.float16, t
 
 
 @functools.lru_cache(maxsize=64)
-def _native_blend(now: settings.Settings) -> Any:
+def native_blend(now: settings.Settings) -> Any:
     """None if the native back end may not be used under these settings."""
     if eligibility.switches("native", None) or health.loaded("native").fault:
         return None
@@ -74,6 +74,7 @@ class Batch(NamedTuple):
     skip_nonfinite: bool = False
     synchronized: bool = False
     group: Any = None
+    repeat: Any = None  # a `Repeat`, once its guard has held
 
     def count(self, x: Tensor, axis: Any) -> int:  # type: ignore[override]
         """Values in each channel. Checks the running statistics too, before anything is written."""
@@ -103,7 +104,11 @@ class Batch(NamedTuple):
             return
         if self.mean.dtype in _LEAST_SHARE and not torch.compiler.is_compiling():
             self._warn_if_too_coarse()
-        if type(stats) is np.ndarray and self._update_natively(stats, correction):
+        if (
+            type(stats) is np.ndarray
+            and self.is_usual()
+            and self._update_natively(stats, correction)
+        ):
             return
         mean, var = torch.as_tensor(stats[statistics.MEAN]), torch.as_tensor(stats[statistics.VAR])
         buffers, counter = (self.mean, self.var), self.counter
@@ -136,22 +141,23 @@ class Batch(NamedTuple):
                 stacklevel=1,
             )
 
-    def _update_natively(self, stats: np.ndarray, correction: float) -> bool:
-        """The usual case in one call. A dozen small operations cost more than a small layer."""
+    def is_usual(self) -> bool:
+        """Whether the native kernel can do the update. A dozen small operations cost more."""
         mean, var, counter = self.mean, self.var, self.counter
-        kind = mean.dtype
-        if self.skip_nonfinite or kind is not var.dtype:
+        if mean is None or self.skip_nonfinite or mean.dtype is not var.dtype:
             return False
         if not (mean.is_contiguous() and var.is_contiguous()) or mean.is_neg() or var.is_neg():
             return False
-        if counter is not None and not (counter.dtype is torch.int64 and counter.is_cpu):
-            return False
-        blend = _native_blend(settings.current())
+        return counter is None or (counter.dtype is torch.int64 and counter.is_cpu)
+
+    def _update_natively(self, stats: np.ndarray, correction: float) -> bool:
+        mean, var, counter = self.mean, self.var, self.counter
+        blend = native_blend(settings.current())
         if blend is None:
             return False
         mean_at, var_at = _address(mean, "running_mean"), _address(var, "running_var")
         count_at = 0 if counter is None else _address(counter, "num_batches_tracked")
         share = self._share(None if self.momentum is not None or counter is None else int(counter))
         addresses = NUMPY.address(stats), mean_at, var_at, count_at
-        blend(job.pack_blend(*addresses, stats.shape[1], _FORMATS[kind], share, correction))
+        blend(job.pack_blend(*addresses, stats.shape[1], _FORMATS[mean.dtype], share, correction))
         return True

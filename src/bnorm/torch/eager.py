@@ -72,6 +72,8 @@ def compute(
     """Run the kernel, and move the running statistics."""
     if batch is None:
         return *run.forward(inputs, options, None, stage), None
+    if batch.repeat is not None:
+        return batch.repeat.compute(inputs, options, batch, stage)
     count = batch.count(inputs.x, options.axis)
     if not batch.synchronized:
         correction = running.correction(batch.rule, count)

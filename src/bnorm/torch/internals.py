@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that the adapter uses, and why. Run with 2.11 to 2.14."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def is_jit_tracing() -> bool:
-    return bool(torch._C._get_tracing_state())
+    return torch._C._is_tracing()
 
 
 def in_forward_mode() -> bool:
@@ -35,7 +36,7 @@ def is_intercepted() -> bool:
     return bool(
         transforms_active()
         or dispatch_modes()
-        or torch._C._get_tracing_state()
+        or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
 
@@ -80,15 +81,14 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def version(tensor: Tensor) -> int:
-    """The count of writes in place, by which autograd itself notices them."""
-    return tensor._version
+# The count of a tensor's writes in place, by which autograd itself notices them.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def without_memory(kind: type, like: Tensor) -> Any:
     """A tensor that has only a description. C++ that asks for its address gets an error."""
     tensor: Tensor = Tensor._make_wrapper_subclass(
-        kind, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+        kind, like.shape, like.stride(), None, None, like.dtype, torch.strided, like.device
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor

@@ -123,7 +123,7 @@ class Base(internals.BatchNormBase):
             momentum = conventions.check_momentum(number(momentum))
         joins = self._may_synchronize and self.training and sync.spans_processes(group)
         return record(
-            Batch, (rule, mean, var, counter, momentum, self.skip_nonfinite, joins, group)
+            Batch, (rule, mean, var, counter, momentum, self.skip_nonfinite, joins, group, None)
         )
 
     def reset_running_stats(self) -> None:

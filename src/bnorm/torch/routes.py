@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.call import check
+from bnorm.call.run import record
 from bnorm.definition import activations, running
 from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import BadShapeError, BadValueError, UnsupportedError
-from bnorm.torch import composite, eager, internals, library
+from bnorm.torch import composite, eager, internals, library, repeats
 from bnorm.torch.batches import Batch, channels_of
 from bnorm.torch.fusion import pending
 from bnorm.torch.fusion.habits import Habit
@@ -104,6 +105,14 @@ def normalize(
     x, weight, _, mean, var, residual = inputs
     is_compiling = _is_compiling()
     is_plain = type(x) is Tensor and type(weight) in _PLAIN and type(residual) in _PLAIN
+    may_repeat = is_plain and not is_compiling and residual is None
+    if may_repeat and batch is not None:
+        repeat = repeats.find(inputs, options, batch)
+        if repeat is not None and not (internals.is_intercepted() or internals.is_profiling()):
+            batch = record(Batch, (*batch[:-1], repeat))
+            if habit is None:
+                return eager.forward(inputs, options, batch)
+            return pending.normalize(inputs, options, batch, habit)
     if not (is_plain or is_compiling):
         inputs = Inputs._make(map(pending.plain, inputs))
     if residual is not None and composite.adds_apart(x, residual):
@@ -131,7 +140,10 @@ def normalize(
     if internals.is_profiling():
         with torch.profiler.record_function("bnorm::batch_norm"):
             return _directly(inputs, options, batch, habit)
-    return _directly(inputs, options, batch, habit)
+    y = _directly(inputs, options, batch, habit)
+    if may_repeat and is_usual and batch is not None:
+        repeats.remember(inputs, options, batch)
+    return y
 
 
 def in_stock_order(x: Tensor) -> Tensor:

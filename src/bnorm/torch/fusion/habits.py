@@ -29,6 +29,8 @@ class Guess:
         return self.use if model_calls >= self.trusted_from or self.streak >= _STREAK else VALUES
 
     def saw(self, use: Use) -> None:
+        if use is self.use and use is not VALUES and self.streak >= _STREAK:
+            return
         if use != self.use or use is VALUES:
             if self.use is not VALUES or use is VALUES:
                 self.spoilt_in = model_calls

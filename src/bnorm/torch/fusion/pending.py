@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnorm.arrays.torch_tensors import is_dense
 from bnorm.call import run, stages
 from bnorm.definition import activations
 from bnorm.definition.activations import Activation
@@ -22,6 +23,7 @@ from bnorm.torch.fusion.recipes import Recipe
 from bnorm.torch.fusion.tensors import Filled, Open, Pending, Watched
 
 _UNSEEN = "its output was not used, or went straight to TorchScript or an autograd function"
+_is_traced, _in_inference_mode = torch.compiler.is_dynamo_compiling, torch.is_inference_mode_enabled
 
 
 def plain(value: Any) -> Any:
@@ -30,20 +32,17 @@ def plain(value: Any) -> Any:
     return value.view_as(value) if type(value) is Filled else value
 
 
-def _is_dense(x: Tensor) -> bool:
-    if x.layout != torch.strided:
-        return False
-    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-    return x.is_contiguous() or x.is_contiguous(memory_format=last)
-
-
-def _against_waiting(inputs: Inputs, options: Options, habit: Habit) -> str | None:
-    x = inputs.x
-    if habit.feeds_compiler:
-        return "its output goes to compiled code"
+def _against_waiting(
+    inputs: Inputs, options: Options, batch: Batch | None, habit: Habit
+) -> str | None:
+    x = inputs[0]
+    if habit.feeds_compiler or not internals.subclasses_are_asked():
+        return "it runs in compiled code or in a subclass's, or its output goes to compiled code"
+    if batch is not None and batch.repeat is not None:  # whose guard covers the rest
+        return None
     if torch.is_inference_mode_enabled() or x.is_inference():
         return "under inference_mode a change to its input would go unnoticed; use no_grad"
-    if not (_is_dense(x) and x.numel() and internals.subclasses_are_asked()):
+    if not (is_dense(x) and x.numel()):
         return "its input is empty, sparse or in an unusual order"
     if not x.is_cpu:
         try:
@@ -61,7 +60,7 @@ def _with_own_options(
     habit.added, habit.activation = inputs.residual is not None, own.name if own else None
     y = eager.forward(inputs, options, batch)
     node: Any = y.grad_fn
-    is_remakable = node is not None and inputs.residual is None and _is_dense(inputs.x)
+    is_remakable = node is not None and inputs.residual is None and is_dense(inputs.x)
     if is_remakable and (source := recompute.source(inputs.x, node.tape, habit)):
         source.made(y, own)
     return y
@@ -71,18 +70,18 @@ def normalize(inputs: Inputs, options: Options, batch: Batch | None, habit: Habi
     x, weight, bias, _, _, residual = inputs
     if residual is not None or options.activation is not None:
         return _with_own_options(inputs, options, batch, habit)
-    if reason := _against_waiting(inputs, options, habit):
+    if reason := _against_waiting(inputs, options, batch, habit):
         habit.begin(reason)
         return eager.forward(inputs, options, batch)
 
     habit.begin(_UNSEEN)
     use = VALUES if habit.inputs_change else habit.after_norm.expected()
-    needs_grad, keeps_x = eager.needs_gradient(inputs), eager.needs_x(inputs)
+    needs_grad, keeps_x = eager.needs_gradient(inputs), batch is not None or eager.needs_x(inputs)
     ahead = z = None
     if use is VALUES:
         z, tape, joined = eager.compute(inputs, options, batch)
     elif isinstance(use, Activation) and (keeps_x or not needs_grad or eager.gradient_from_y(use)):
-        activated = run.record(Options, (options.axis, options.eps, use, None))
+        activated = run.record(Options, (*options[:2], use, None))
         y, whole, joined = eager.compute(inputs, activated, batch)
         ahead, tape = (use, y, whole), stages.followed_by(whole, None, False)
     else:
@@ -123,7 +122,8 @@ def _activate(z: Any, activation: Activation, in_place: bool) -> Tensor:
     recipe: Recipe = z.recipe
     link, needs_grad = recipe.link, z.requires_grad
     values = z.detach() if type(z) is Watched else None
-    keep_z = needs_grad and recipe.needs_z(activation)
+    needs_gate = needs_grad and recipe.needs_gate
+    keep_z = needs_gate and recipe.needs_z(activation)
     if recipe.ahead is not None and recipe.ahead[0] == activation:
         _, y, tape = recipe.ahead
     else:
@@ -141,7 +141,7 @@ def _activate(z: Any, activation: Activation, in_place: bool) -> Tensor:
         source, gate = z, None
         if keep_z:
             source = gate = nodes.pass_on((values,), z)
-        elif recipe.needs_gate:
+        elif needs_gate:
             gate = y.detach()
         y = nodes.activate(source, (y, activation, link, tape, gate))
     if not in_place:
@@ -213,40 +213,51 @@ def _try_add(first: Any, second: Any, in_place: bool) -> Tensor | None:
     return None
 
 
-def _merge(func: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """The result of a use that needs none of z's own values, or else None."""
-    if func in spellings.ACTIVATIONS:
-        found = spellings.activation(func, args, kwargs)
-        return _activate(args[0], *found) if found and _is_fresh(args[0], found[1]) else None
-    if func in spellings.ADDS and spellings.is_plain_add(args, kwargs):
-        return _try_add(args[0], args[1], spellings.ADDS[func])
-    if func in spellings.DROPOUTS and spellings.drops_nothing(kwargs):
-        return args[0]
-    if func in spellings.CONVERSIONS and isinstance(z := args[0], Open):
-        probe = torch.empty_strided(z.shape, z.stride(), dtype=z.dtype, device="meta")
-        if all(
-            isinstance(a, torch.dtype | torch.memory_format) for a in (*args[1:], *kwargs.values())
-        ):
-            return z if func(probe, *args[1:], **kwargs) is probe else None
-    return None
+def _on_activation(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    found = spellings.activation(func, args, kwargs)
+    return _activate(args[0], *found) if found and _is_fresh(args[0], found[1]) else None
+
+
+def _on_add(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    is_plain = spellings.is_plain_add(args, kwargs)
+    return _try_add(args[0], args[1], spellings.ADDS[func]) if is_plain else None
+
+
+def _on_dropout(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    return args[0] if spellings.drops_nothing(kwargs) else None
+
+
+def _on_conversion(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    z, *rest = args
+    if not all(isinstance(a, torch.dtype | torch.memory_format) for a in (*rest, *kwargs.values())):
+        return None
+    probe = torch.empty_strided(z.shape, z.stride(), dtype=z.dtype, device="meta")
+    return z if func(probe, *rest, **kwargs) is probe else None
+
+
+# Each gives the result of a use that needs none of z's own values, or else None.
+_MERGES = dict.fromkeys(spellings.ACTIVATIONS, _on_activation)
+_MERGES |= dict.fromkeys(spellings.ADDS, _on_add)
+_MERGES |= dict.fromkeys(spellings.DROPOUTS, _on_dropout)
+_MERGES |= dict.fromkeys(spellings.CONVERSIONS, _on_conversion)
 
 
 def _on_use(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     with internals.without_subclasses():
-        if torch.compiler.is_dynamo_compiling():  # it must not follow the code below
+        if _is_traced():  # a compiler must not follow the code below
             return func(*args, **kwargs)
-        if internals.compilation() is not None:
+        merge = _MERGES.get(func)
+        if merge is not None and not (internals.is_intercepted() or _in_inference_mode()):
+            if (result := merge(func, args, kwargs)) is not None:
+                return result
+        elif internals.compilation() is not None:
             # The compiler is looking at its input. Its code needs plain tensors, now and later.
             for value in internals.leaves((args, kwargs)):
                 if isinstance(value, Open):
                     value.recipe.habit.feeds_compiler = True
         elif func in spellings.METADATA:
             return func(*args, **kwargs)
-        elif not (internals.is_intercepted() or torch.is_inference_mode_enabled()):
-            result = _merge(func, args, kwargs)
-            if result is not None:
-                return result
         found = [value for value in internals.leaves((args, kwargs)) if isinstance(value, Open)]
         if not found:  # it is inside something that cannot be searched, or was settled just now
             return func(*args, **kwargs)

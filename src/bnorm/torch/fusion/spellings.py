@@ -58,6 +58,8 @@ def activation(
     """What one of `ACTIVATIONS` computes with these arguments, and whether in place."""
     name, in_place, accepted = ACTIVATIONS[func]
     found, parameter = _USUAL[name], TABLE[name].parameter
+    if len(args) == 1 and len(kwargs) == ("inplace" in kwargs) and not accepted[0]:  # the usual
+        return found, bool(kwargs.get("inplace", in_place))
     given = dict(kwargs)
     if len(args) != 1:
         names = [parameter[0]] if parameter else list(accepted[-1])
