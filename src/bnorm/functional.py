@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from bnorm.arrays import version
+from bnorm.arrays import versions
 from bnorm.arrays.base import Array, Form
 from bnorm.call import run
 from bnorm.call.check import gradient_names
@@ -25,9 +25,9 @@ class Saved:
     __slots__ = ("_call", "_residual", "_tape", "_versions", "_x")
 
     def __init__(self, tape: run.Tape, x: Array, residual: Array) -> None:
-        self._tape, self._call, self._x = tape, tape.call, x
-        self._residual = residual if tape.call.problem.activation else None
-        self._versions = version(x), version(self._residual)
+        self._tape, self._call, self._x = tape, tape[0], x
+        self._residual = None if residual is None or not tape.call.problem.activation else residual
+        self._versions = versions(x, self._residual)
 
     def _row(self, row: int) -> Array:
         layout = self._call.layout
@@ -124,7 +124,7 @@ def backward(
         raise BadTypeError(f"saved is of type {type(saved).__name__}; pass forward's second result")
     if out is not None and not isinstance(out, Grads):
         raise BadTypeError(f"out is of type {type(out).__name__}; pass bnorm.Grads(x=...)")
-    if saved._versions != (version(saved._x), version(saved._residual)):
+    if saved._versions != versions(saved._x, saved._residual):
         raise BadValueError("x or the residual was changed in place after forward; pass a copy")
     wanted = _EVERYTHING
     if needs is not None or accumulate is not False:

@@ -90,14 +90,15 @@ def convert(array: Array, source: Info, library: Library) -> Array:
     return library.adopt(source.library.to_numpy(array))
 
 
-def version(array: Array) -> int | None:
-    """A count of the writes to an array, where its library keeps one."""
-    kind = type(array)
-    if array is None or kind is np.ndarray:
-        return None
-    torch = sys.modules.get("torch")
-    is_tensor = torch is not None and issubclass(kind, torch.Tensor)
+def _version(array: Array) -> int | None:
+    is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
     return array._version if is_tensor and not array.is_inference() else None
+
+
+def versions(x: Array, residual: Array) -> tuple[int | None, int | None]:
+    """The count of writes to each, where its own library keeps one."""
+    first = None if type(x) is np.ndarray else _version(x)
+    return first, None if residual is None else _version(residual)
 
 
 def nbytes(value: Array) -> int:
@@ -136,5 +137,5 @@ __all__ = [
     "convert",
     "describe",
     "nbytes",
-    "version",
+    "versions",
 ]

@@ -42,12 +42,14 @@ def _slow_address(array: Array) -> int:
     return int(array.ctypes.data)
 
 
-_pointer_at, _DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+# Memory as words, shifted so that an object's own address finds the first field after its header.
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_first_fields = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
 
 def _fast_address(array: Array) -> int:
     """The pointer that follows the object's header in NumPy's ABI, with no object to build."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    return _first_fields[id(array) // _WORD]
 
 
 _probe = np.empty(4)[1:]

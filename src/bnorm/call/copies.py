@@ -11,10 +11,8 @@ from bnorm.definition.description import Call, Slot
 Step = Callable[[Array], Array]
 
 
-def allocator(call: Call, slot: Slot | None) -> Allocator:
-    """From the kernel's x to a new array for an output, or to None where there is no output."""
-    if slot is None:
-        return lambda x: None
+def allocator(call: Call, slot: Slot) -> Allocator:
+    """From the kernel's x to a new array for an output."""
     x = call.inputs[0]
     like_x = x is not None and slot.form == x.form and not call.problem.sparse
     return call.library.allocator(slot.form, call.problem.device, like_x)

@@ -33,7 +33,7 @@ class Plan:
         self.backend, _, self.kernel = choice.require(call, strict)
         self.copies = copies.Copies(call)
         self.direct = self.copies.is_direct
-        self.allocators = [copies.allocator(call, slot) for slot in call.outputs]
+        self.allocators = [copies.allocator(call, slot) if slot else None for slot in call.outputs]
         self.threads = call.library.threads()
         self.used = False
 
@@ -54,10 +54,11 @@ def strict_backend(backend: object) -> str | None:
 def are_plain(options: Options) -> bool:
     """Whether equal options mean the same. True and 1.0 equal 1, but are no axis."""
     axis, eps, activation, backend = options
+    is_named = activation is None or type(activation) in (str, Activation)
     return (
         type(axis) is int
         and type(eps) is float
-        and (activation is None or type(activation) in (str, Activation))
+        and is_named
         and (backend is None or type(backend) is str)
     )
 
@@ -66,7 +67,7 @@ def plan_forward(
     op: str, inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
 ) -> Plan:
     signers = SIGNERS
-    x, weight, bias, mean, var, residual = inputs
+    (x, weight, bias, mean, var, residual), (axis, eps, activation, _) = inputs, options
     try:
         key: Any = (
             op,
@@ -77,7 +78,10 @@ def plan_forward(
             None if var is None else signers[type(var)](var),
             None if residual is None else signers[type(residual)](residual),
             None if out is None else signers[type(out)](out),
-            options if are_plain(options) else repr(options),
+            # As `are_plain`, but an option that cannot be hashed is caught below.
+            options
+            if type(axis) is int and type(eps) is float and type(activation) is not tuple
+            else repr(options),
             stage,
             settings.current(),
         )
@@ -98,7 +102,7 @@ def write(plan: Plan, inputs: Inputs, out: Array, stats: Array) -> tuple[Array, 
         stacks.refuse()
     if plan.direct:
         new_y, new_z = plan.allocators
-        y, z = new_y(inputs[0]), new_z(inputs[0])
+        y, z = new_y(inputs[0]) if new_y else None, new_z(inputs[0]) if new_z else None
         return y, z, plan.kernel.forward(inputs, y, z, stats)
     dense, (y, z) = plan.copies.enter(inputs, (out, None))
     workspace = plan.kernel.forward(Inputs(*dense), y, z, stats)
@@ -106,23 +110,33 @@ def write(plan: Plan, inputs: Inputs, out: Array, stats: Array) -> tuple[Array, 
     return y, z, workspace
 
 
-def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
-    x, weight, bias, mean, var, residual = inputs
-    key = None
-    # Describing five tensors takes half of a small call, so the usual one has a shortcut.
-    is_usual = out is None and residual is None and weight is not None and bias is not None
-    if is_usual and type(x) in GUARDED and are_plain(options) and not _stack.is_small:
-        key = x.shape, options, settings.current()
-        for holds, plan in _shortcuts.get(key, ()):
-            if holds(x, weight, bias, mean, var) and plan.threads == plan.call.library.threads():
-                cache.count_hit()
-                plan.kernel.forward(inputs, y := plan.allocators[0](x), None, None)
-                return y
-    plan = plan_forward("infer", inputs, options, out)
-    if key and plan.direct and plan.used and len(_shortcuts.get(key, ())) < cache.SHORTCUTS:
+def _infer_by_shortcut(inputs: Inputs, options: Options) -> Array:
+    """For a library with a guard. Describing five tensors would take half of a small call."""
+    x, weight, bias, mean, var, _ = inputs
+    key = x.shape, options, settings.current()
+    for holds, plan in _shortcuts.get(key, ()):
+        if holds(x, weight, bias, mean, var) and plan.threads == plan.call.library.threads():
+            cache.count_hit()
+            plan.kernel.forward(inputs, y := plan.allocators[0](x), None, None)
+            return y
+    plan = plan_forward("infer", inputs, options)
+    if plan.direct and plan.used and len(_shortcuts.get(key, ())) < cache.SHORTCUTS:
         holds = plan.call.library.guard(inputs[:5])
         if holds is not None:
             cache.keep_shortcut(key, (holds, plan))
+    return write(plan, inputs, None, None)[0]
+
+
+def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
+    x = inputs[0]
+    if _stack.is_small:
+        stacks.refuse()
+    if type(x) in GUARDED and out is None and inputs[5] is None and are_plain(options):
+        return _infer_by_shortcut(inputs, options)
+    plan = plan_forward("infer", inputs, options, out)
+    if plan.direct and (new_y := plan.allocators[0]):
+        plan.kernel.forward(inputs, y := new_y(x), None, None)
+        return y
     return write(plan, inputs, out, None)[0]
 
 
@@ -171,7 +185,9 @@ def backward(
         stacks.refuse()
     if plan.direct:
         new_x, new_weight, new_bias, new_residual = plan.allocators
-        grads = record(Grads, (new_x(x), new_weight(x), new_bias(x), new_residual(x)))
+        dx, dresidual = new_x(x) if new_x else None, new_residual(x) if new_residual else None
+        dweight, dbias = new_weight(x) if new_weight else None, new_bias(x) if new_bias else None
+        grads = record(Grads, (dx, dweight, dbias, dresidual))
         plan.kernel.backward(given, grads)
         return grads
     (x, dy, residual), written = plan.copies.enter(given[:3], out)

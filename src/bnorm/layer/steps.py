@@ -92,7 +92,7 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
     if out is not None and (_share_memory(out, x) or _share_memory(out, residual)):
         return Step(y, mean, var, None, {})
 
-    versions = arrays.version(x), arrays.version(residual if options.activation else None)
+    versions = arrays.versions(x, residual if options.activation else None)
 
     def saved() -> Saved:
         late = Saved(run.forward(inputs, options)[1], x, residual)

@@ -187,12 +187,15 @@ def forward(inputs: Inputs, options: Options, batch: Batch | None) -> Tensor:
     if batch is None and not needs_grad:
         return in_order_of(x, run.infer(inputs, options))
     y, tape, joined = compute(inputs, options, batch)
-    y = in_order_of(x, y)
+    if batch is None or batch.repeat is None:
+        y = in_order_of(x, y)
     if not needs_grad:
         return y
     activation, other = tape.call.problem.activation, None
     if residual is not None and activation is not None:
         # The next layer keeps y anyway.
         other = y if gradient_from_y(activation) else residual
-    keeps_x = activation is not None or needs_x(inputs) or x.layout != torch.strided
+    keeps_x = (
+        batch is not None or activation is not None or needs_x(inputs) or x.layout != torch.strided
+    )
     return attach(x, weight, bias, residual, (y, tape, joined, keeps_x, other))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from bnorm.backend.native.kernels import series
 from bnorm.backend.native.kernels.pipeline import inline
-from bnorm.backend.native.kernels.vectors import Formula, Vec, fma, if_at_most, if_below
+from bnorm.backend.native.kernels.vectors import Formula, Vec, fma, if_at_most, if_below, magnitude
 
 
 @inline
@@ -57,7 +57,7 @@ def _gelu(dtype: str) -> Formula:
 
     @inline
     def gelu(z: Vec, dy: Vec, parameter: float) -> tuple[Vec, Vec]:
-        bell, tail = normal_tail(if_below(z, 0, 0 - z, z))
+        bell, tail = normal_tail(magnitude(z))
         below = if_below(z, 0, tail, 1 - tail)
         return z * below, dy * fma(z * peak, bell, below)
 

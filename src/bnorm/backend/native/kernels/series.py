@@ -33,13 +33,17 @@ def _polynomial(coefficients: tuple[float, ...]) -> Formula:
     return inline(lambda t: fma(rest(t), t, last))
 
 
+def _magic(dtype: str) -> float:
+    """Adding this rounds to a whole number, and leaves it in the low bits as an exponent field."""
+    return 1.5 * 2.0**52 + 1023 if dtype == "float64" else 1.5 * 2.0**23 + 127
+
+
 def exp_parts(dtype: str) -> Formula:
     """exp(t) as two factors, so that a caller can multiply them in an `fma`."""
     # The series' first dropped term is under 2e-7 in float32, and 1e-14 in float64.
-    mantissa, bias, degree = (52, 1023, 11) if dtype == "float64" else (23, 127, 6)
+    bias, degree = (1023, 11) if dtype == "float64" else (127, 6)
     near_zero = _polynomial(tuple(1 / math.factorial(power) for power in range(degree, -1, -1)))
-    # Adding this rounds to a whole number, and leaves it in the low bits as an exponent field.
-    magic = 1.5 * 2.0**mantissa + bias
+    magic = _magic(dtype)
     lowest, highest = (2 - bias) * math.log(2), (bias + 1) * math.log(2)
 
     @inline
@@ -57,12 +61,19 @@ def exp_parts(dtype: str) -> Formula:
 def normal_tail(dtype: str) -> Formula:
     """For a >= 0: exp(-a^2 / 2), and the probability beyond a. Both are 0 far out."""
     farthest, coefficients = (36, _TAIL_DOUBLE) if dtype == "float64" else (12, _TAIL_SINGLE)
-    parts, polynomial = exp_parts(dtype), _polynomial(coefficients)
+    # Powers of 2 need no second part of ln 2, and no limits, as what lies far out is replaced. The
+    # series' first dropped term is under 3e-6 in float32, which the tail's own size shrinks.
+    magic, degree = _magic(dtype), 11 if dtype == "float64" else 5
+    terms = (math.log(2) ** power / math.factorial(power) for power in range(degree, -1, -1))
+    scale = -0.5 / math.log(2)
+    near_zero, polynomial = _polynomial(tuple(terms)), _polynomial(coefficients)
 
     @inline
     def tail(a: Vec) -> tuple[Vec, Vec]:
-        fraction, power = parts(a * a * -0.5)
-        bell = if_below(farthest, a, 0, fraction * power)
+        exponent = a * a * scale
+        biased = exponent + magic
+        bell = near_zero(exponent - (biased - magic)) * power_of_two(biased)
+        bell = if_below(farthest, a, 0, bell)
         t = 4 / (a + 4)
         return bell, bell * (t * polynomial(t))
 

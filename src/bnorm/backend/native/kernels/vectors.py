@@ -111,6 +111,14 @@ def fma(typing: Any, a: Vec, b: Vec, c: Vec) -> Intrinsic:
     return _lanewise(emit, a, b, c)
 
 
+@intrinsic
+def magnitude(typing: Any, value: Vec) -> Intrinsic:
+    def emit(builder: ir.IRBuilder, arg: ir.Value) -> ir.Value:
+        return call(builder, f"llvm.fabs.v{LANES}{arg.type.element.intrinsic_name}", arg.type, arg)
+
+    return _lanewise(emit, value)
+
+
 def _define_choice(comparison: str) -> Any:
     def emit(builder: ir.IRBuilder, a: Vec, b: Vec, then: Vec, otherwise: Vec) -> ir.Value:
         return builder.select(builder.fcmp_ordered(comparison, a, b), then, otherwise)
