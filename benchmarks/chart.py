@@ -1,7 +1,6 @@
-"""Draw the operator benchmark's results: each case's speed against its fastest peer."""
+"""Draw the benchmarks' results: what whole models gain, and each case against its fastest peer."""
 
 import json
-import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -9,7 +8,7 @@ from matplotlib.figure import Figure
 COLOURS = {"channels first": "#0072b2", "channels last, or (N, C)": "#e69f00"}
 
 
-def main(source: str = "build/operator.json", target: str = "build/operator.png") -> None:
+def operator(source: str, target: str) -> None:
     results = json.loads(Path(source).read_text())
     groups = results["groups"]
     figure = Figure(figsize=(8.5, 1.5 + 0.45 * len(groups)), layout="constrained")
@@ -47,5 +46,35 @@ def main(source: str = "build/operator.json", target: str = "build/operator.png"
     print(f"Wrote {target}")
 
 
+def models(source: str, target: str) -> None:
+    results = json.loads(Path(source).read_text())
+    names = list(results["memory"])
+    figure = Figure(figsize=(8.5, 2.8), layout="constrained")
+    speed, memory = figure.subplots(1, 2, sharey=True)
+    sides = {"fuse": "fuse(model)", "recompute": "fuse(model, recompute=True)"}
+    for (side, label), colour, shift in zip(
+        sides.items(), COLOURS.values(), (-0.2, 0.2), strict=True
+    ):
+        rows = [row + shift for row in range(len(names))]
+        gains = [results["speed"][f"{name} NCHW"]["speedup"][side] for name in names]
+        shares = [
+            results["memory"][name][side] / results["memory"][name]["stock"] for name in names
+        ]
+        speed.bar_label(speed.barh(rows, gains, 0.38, color=colour, label=label), fmt=" {:.2f}x")
+        memory.bar_label(memory.barh(rows, shares, 0.38, color=colour), fmt=" {:.0%}")
+    speed.set_yticks(range(len(names)), names)
+    speed.invert_yaxis()
+    for axes, title in (speed, "Speed of a training step"), (memory, "Its peak memory"):
+        axes.axvline(1, color="grey", linewidth=1, zorder=0)
+        axes.set_xticks([1], ["stock PyTorch"])
+        axes.set_title(title, fontsize="medium")
+        axes.margins(x=0.18)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(target, dpi=110)
+    print(f"Wrote {target}")
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    operator("build/operator.json", "build/operator.png")
+    models("build/models.json", "build/models.png")

@@ -8,9 +8,10 @@ from sklearn.datasets import load_digits
 import bnorm
 import bnorm.torch
 
-NAME, STEPS, BATCH = "microsoft/resnet-50", 20, 16
+NAME, STEPS, BATCH = "microsoft/resnet-50", 20, 8
 
 hf.logging.set_verbosity_error()
+hf.logging.disable_progress_bar()
 torch.manual_seed(0)
 try:
     model = hf.ResNetForImageClassification.from_pretrained(
@@ -27,7 +28,7 @@ images = (pixels.float().view(-1, 1, 8, 8) - 5) / 6
 
 
 def batch(rows: torch.Tensor) -> torch.Tensor:
-    return F.interpolate(images[rows], size=96, mode="bilinear").repeat(1, 3, 1, 1)
+    return F.interpolate(images[rows], size=160, mode="bilinear").repeat(1, 3, 1, 1)
 
 
 model = bnorm.torch.fuse(model.train())
@@ -43,3 +44,5 @@ for step, rows in enumerate(torch.randperm(len(images)).split(BATCH)[:STEPS], 1)
 optimizer.zero_grad()
 print(f"\nThe kernels are {bnorm.explain(batch(rows), activation='relu').backend}.\n")
 print(bnorm.torch.compare(model, batch(rows)))
+print("\nWith recompute=True:")
+print(bnorm.torch.compare(model, batch(rows), recompute=True))

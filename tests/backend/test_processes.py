@@ -11,6 +11,7 @@ from rigs import DENSE_CPU, over
 from support import finish, noise, python, start
 
 import bnorm
+from bnorm.backend.native import processor
 from bnorm.host import process
 
 INFER = """
@@ -121,7 +122,7 @@ print(processor.target().notable_features)
 
 
 def test_every_half_value_converts_exactly():
-    assert python(HALVES).stdout.startswith("[")
+    assert python(HALVES).stdout == str(processor.target().notable_features)
 
 
 def test_a_processor_without_avx_or_f16c():

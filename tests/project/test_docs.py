@@ -45,8 +45,8 @@ def test_python_examples(page, folder, capsys):
     for block in blocks(page, "python"):
         exec(block, scope)
         printed = capsys.readouterr().out.splitlines()
-        assert all(line in printed for line in re.findall(r"print\(.*\)  # (.*)", block))
-    assert "bnorm" in scope
+        assert set(re.findall(r"print\(.*\)  # (.*)", block)) <= set(printed)
+        assert printed or "print(" not in block
 
 
 COMMANDS = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]

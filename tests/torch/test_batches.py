@@ -89,3 +89,42 @@ def test_pytorchs_module_samples(kind, training):
         if not x.numel():  # the docs name this difference
             want[2]["num_batches_tracked"] = got[2]["num_batches_tracked"]
         same(got, want)
+
+
+CHANGES = {
+    "momentum": lambda m: setattr(m, "momentum", 0.5),
+    "eps": lambda m: setattr(m, "eps", 0.5),
+    "a new buffer": lambda m: setattr(m, "running_mean", torch.ones(6)[::2]),
+    "a negated buffer": lambda m: setattr(m, "running_var", torch._neg_view(-torch.ones(3))),
+    "no tracking": lambda m: setattr(m, "track_running_stats", False),
+    "no bias": lambda m: setattr(m, "bias", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_repeated_call_notices_changes(change):
+    ours, fresh = bt.BatchNorm1d(3), bt.BatchNorm1d(3)
+    for x in torch.randn(3, 5, 3):
+        step(ours, ours, x)
+    fresh.load_state_dict(ours.state_dict())
+    CHANGES[change](ours), CHANGES[change](fresh)
+    got = step(ours, ours, x)
+    with bnorm.config(prefer="reference"):
+        same(got, step(fresh, fresh, x))
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "running_var"])
+@pytest.mark.parametrize("function", ["module", "infer"])
+def test_a_repeated_call_notices_a_storage_that_shrank(name, function):
+    m, x = bt.BatchNorm1d(3), torch.randn(5, 3)
+
+    def call():
+        if function == "module":
+            return m(x)
+        return bnorm.infer(x, m.weight, m.bias, mean=m.running_mean, var=m.running_var)
+
+    for _ in range(3):
+        call()
+    (x if name == "x" else getattr(m, name)).untyped_storage().resize_(4)
+    with pytest.raises(bnorm.Error, match="no memory"):
+        call()

@@ -148,3 +148,9 @@ def test_a_tensor_that_is_changed_in_place(edit):
 def test_compare_shows_the_saving():
     model, x = nn.Sequential(*(Block(4, 4) for _ in range(6))), torch.randn(16, 4, 8, 8)
     assert bt.compare(model, x, recompute=True).memory < 0.85 * bt.compare(model, x).memory
+
+
+def test_under_the_compiler_it_does_nothing():
+    (plain, model), x = pair(network()), torch.randn(4, 3, 8, 8)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(step(compiled, model, x), step(plain, plain, x), rtol=1e-4, atol=1e-4)

@@ -113,7 +113,7 @@ def write(plan: Plan, inputs: Inputs, out: Array, stats: Array) -> tuple[Array, 
 def _infer_by_shortcut(inputs: Inputs, options: Options) -> Array:
     """For a library with a guard. Describing five tensors would take half of a small call."""
     x, weight, bias, mean, var, _ = inputs
-    key = x.shape, options, settings.current()
+    key = x.is_nested or x.shape, options, settings.current()
     for holds, plan in _shortcuts.get(key, ()):
         if holds(x, weight, bias, mean, var) and plan.threads == plan.call.library.threads():
             cache.count_hit()

@@ -27,6 +27,8 @@ def is_spare(gradient: Any, is_probe: bool = False) -> bool:
         or not gradient.is_cpu  # another stream may still be reading it
     ):
         return False
+    if sys.gettrace() or sys.getprofile():  # a debugger holds references of its own
+        return False
     holders = sys.getrefcount(gradient), internals.holders(gradient)
     if is_probe:
         _when_spare = holders
