@@ -134,6 +134,7 @@ def test_an_interrupt_while_numba_is_imported(tmp_path):
                     sys.meta_path.remove(self)
                     signal.raise_signal(signal.SIGINT)
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         sys.meta_path.insert(0, Interrupt())
         for _ in range(2):
             try:

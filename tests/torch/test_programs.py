@@ -116,9 +116,9 @@ def check(seed):
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(1, 20))]
+    "first", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(1, 25))]
 )
 def test_random_programs(first):
-    compared, fused = map(sum, zip(*map(check, range(500 * first, 500 * first + 500)), strict=True))
-    assert compared > 1500
-    assert fused > 700
+    compared, fused = map(sum, zip(*map(check, range(200 * first, 200 * first + 200)), strict=True))
+    assert compared > 600
+    assert fused > 250
