@@ -23,7 +23,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4
 
 test-sweep: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 -m sweep
+	$(BIN)/pytest -n auto --maxprocesses 4 -m 'sweep and not gpu'
 
 test-models: $(MODELS)/.ready
 	$(MODELS)/bin/python tests/torch/architectures.py

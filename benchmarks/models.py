@@ -14,7 +14,7 @@ import harness
 import networks
 
 SIDES = ("stock", "fuse", "recompute", "checkpointing")
-COMPILED = ("compile", "fuse + compile")
+COMPILED = ("compile", "fuse + compile", "convert + compile")
 # Freed blocks go straight back to the system, so the peak is of memory in use, whoever holds it.
 _EXACT_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -92,13 +92,15 @@ def main() -> None:
             shares = (f"{found[side] / found['stock']:.0%}" for side in SIDES[1:])
             row(name, f"{found['stock'] / 1e6:.0f}", *shares)
     if "compile" in results:
-        print("\n| Under torch.compile | Stock, ms | fuse |\n|---|--:|--:|")
+        print("\n| Under torch.compile | Stock, ms | fuse | convert |\n|---|--:|--:|--:|")
         name = next(iter(arguments.models))
         found = results["compile"][name] = in_child(
             "speeds", name, "NCHW", arguments.rounds, *COMPILED
         )
         row(
-            f"{name} NCHW", f"{found['seconds'] * 1e3:.0f}", f"{found['speedup'][COMPILED[1]]:.2f}x"
+            f"{name} NCHW",
+            f"{found['seconds'] * 1e3:.0f}",
+            *(f"{found['speedup'][side]:.2f}x" for side in COMPILED[1:]),
         )
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(

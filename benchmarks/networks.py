@@ -64,6 +64,8 @@ def stepper(name: str, side: str, channels_last: bool, size: int) -> Callable[[]
     x, labels = torch.randn(8, 3, size, size).to(memory_format=layout), torch.randint(1000, (8,))
     if "fuse" in side or side == "recompute":
         bnorm.torch.fuse(model, recompute=side == "recompute")
+    if "convert" in side:
+        bnorm.torch.convert(model)
     if side == "checkpointing":
         for block in blocks:
             block.forward = functools.partial(_checkpointed, block.forward)

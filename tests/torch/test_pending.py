@@ -208,6 +208,7 @@ USES = {
     "a view": viewed_before_an_in_place_relu,
     "an unseen view": viewed_unseen_before_an_in_place_relu,
     "a write": changed_in_place,
+    "a property": lambda z: z * hasattr(z, "__cuda_array_interface__") + z.mT,
     "cat": lambda z: torch.cat([z, z]),
     "itself": lambda z: z + z,
     "a number": lambda z: F.relu(z + 1),
@@ -405,8 +406,9 @@ def test_a_change_on_a_new_path_is_an_error_once():
         return s.tanh()
 
     model = run_twins([add_relu] * 2, "eval")
-    with pytest.raises(bnorm.Error, match="changed in place"):
+    with pytest.raises(bnorm.Error, match="changed in place") as caught:
         outcome(model, path, 0)
+    assert any("s" in frame.locals for frame in caught.traceback)  # so it is still alive
     same(outcome(model, path, 0), outcome(bt.revert(copy.deepcopy(model)), path, 0))
 
 

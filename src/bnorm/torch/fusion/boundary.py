@@ -7,8 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from bnorm.errors import InputChangedError
 from bnorm.torch import internals
 from bnorm.torch.fusion import habits, recompute, tensors
+
+
+def _settle(z: torch.Tensor, output: Any) -> None:
+    try:
+        tensors.settle(z, "the model's caller")
+    except InputChangedError:
+        # Perhaps only the traceback of an earlier call holds it. Any use of it raises again.
+        if any(leaf is z for leaf in internals.leaves(output)):
+            raise
 
 
 def leave(model: nn.Module, args: Any, output: Any) -> Any:
@@ -19,7 +29,7 @@ def leave(model: nn.Module, args: Any, output: Any) -> Any:
     try:
         while opened:
             if (z := opened.pop()()) is not None and type(z) is not torch.Tensor:
-                tensors.settle(z, "the model's caller")
+                _settle(z, output)
                 has_filled |= type(z) is tensors.Filled
     finally:
         habits.model_calls += 1

@@ -262,8 +262,10 @@ def _on_use(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None
         if not found:  # it is inside something that cannot be searched, or was settled just now
             return func(*args, **kwargs)
         user = getattr(func, "__name__", "another function")
+        if user == "__get__":
+            user = getattr(func.__self__, "__name__", "a property")
         for value in found:
-            tensors.settle(value, func.__self__.__name__ if user == "__get__" else user)
+            tensors.settle(value, user)
     if user in tensors.READERS:
         args = plain(args[0]), *args[1:]
     return func(*args, **kwargs)
