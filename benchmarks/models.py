@@ -1,13 +1,17 @@
 """A training step of whole networks: time and peak memory against stock PyTorch."""
 
 import argparse
+import contextlib
+import functools
 import json
 import os
 import re
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import harness
@@ -19,12 +23,31 @@ COMPILED = ("compile", "fuse + compile", "convert + compile")
 _EXACT_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
-def speeds(name: str, layout: str, rounds: str, *sides: str) -> dict[str, Any]:
-    steps = {side: networks.stepper(name, side, layout == "NHWC", 224) for side in sides}
-    losses = [step() for step in steps.values()]
-    if not all(abs(loss / losses[0] - 1) < 5e-3 for loss in losses):
-        raise SystemExit(f"the first losses of {sides} disagree: {losses}")
-    taken = harness.rounds_of(steps, int(rounds), warm=False)
+def serve(name: str, layout: str, side: str) -> None:
+    """Take a step for each line that comes in."""
+    step = networks.stepper(name, side, layout == "NHWC", 224)
+    for _ in sys.stdin:
+        print(step(), flush=True)
+
+
+def _step_in(child: subprocess.Popen[str]) -> float:
+    print(file=child.stdin, flush=True)
+    return float(child.stdout.readline())
+
+
+def speeds(name: str, layout: str, rounds: int, sides: Sequence[str]) -> dict[str, Any]:
+    """Each side is a process, since in one heap each would change the page faults of the others."""
+    with contextlib.ExitStack() as children:
+        steps = {}
+        for side in sides:
+            command = _command("serve", name, layout, side)
+            child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+            steps[side] = functools.partial(_step_in, children.enter_context(child))
+        losses = [step() for step in steps.values()]
+        if not all(abs(loss / losses[0] - 1) < 5e-3 for loss in losses):
+            raise SystemExit(f"the first losses of {sides} disagree: {losses}")
+        harness.rounds_of(steps, 2, warm=False)
+        taken = harness.rounds_of(steps, rounds, warm=False)
     # Steps are long, and a shared machine's speed drifts, so each is compared within its round.
     speedup = {
         side: statistics.median(a / b for a, b in zip(taken[sides[0]], times, strict=True))
@@ -33,8 +56,8 @@ def speeds(name: str, layout: str, rounds: str, *sides: str) -> dict[str, Any]:
     return {"seconds": statistics.median(taken[sides[0]]), "speedup": speedup}
 
 
-def peak(name: str, side: str) -> int:
-    """The most bytes by which a step raises the process's resident memory."""
+def peak(name: str, side: str) -> None:
+    """Print the most bytes by which a step raises the process's resident memory."""
 
     def status(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
@@ -44,13 +67,16 @@ def peak(name: str, side: str) -> int:
     before = status("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")
     step()
-    return status("VmHWM") - before
+    print(status("VmHWM") - before)
 
 
-def in_child(*arguments: object, **variables: str) -> Any:
-    command = [sys.executable, __file__, "--one", *map(str, arguments)]
-    output = subprocess.check_output(command, env=os.environ | variables)
-    return json.loads(output.splitlines()[-1])
+def _command(*arguments: str) -> list[str]:
+    return [sys.executable, __file__, "--one", *arguments]
+
+
+def peak_in_child(name: str, side: str) -> int:
+    command = _command("peak", name, side)
+    return int(subprocess.check_output(command, env=os.environ | _EXACT_ALLOCATOR))
 
 
 def row(*cells: object) -> None:
@@ -68,7 +94,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.one:
         function, *given = arguments.one
-        print(json.dumps({"speeds": speeds, "peak": peak}[function](*given)))
+        {"serve": serve, "peak": peak}[function](*given)
         return
 
     results: dict[str, dict[str, Any]] = {table: {} for table in arguments.tables}
@@ -78,25 +104,21 @@ def main() -> None:
         for case in (
             f"{name} {layout}" for name in arguments.models for layout in ("NCHW", "NHWC")
         ):
-            found = results["speed"][case] = in_child(
-                "speeds", *case.split(), arguments.rounds, *SIDES
-            )
+            found = results["speed"][case] = speeds(*case.split(), arguments.rounds, SIDES)
             ratios = (f"{found['speedup'][side]:.2f}x" for side in SIDES[1:])
             row(case, f"{found['seconds'] * 1e3:.0f}", *ratios)
     if "memory" in results:
         print("\n| Peak memory against stock | Stock, MB | fuse | recompute | checkpointing |")
         print("|---|--:|--:|--:|--:|")
         for name in arguments.models:
-            found = {side: in_child("peak", name, side, **_EXACT_ALLOCATOR) for side in SIDES}
+            found = {side: peak_in_child(name, side) for side in SIDES}
             results["memory"][name] = found
             shares = (f"{found[side] / found['stock']:.0%}" for side in SIDES[1:])
             row(name, f"{found['stock'] / 1e6:.0f}", *shares)
     if "compile" in results:
         print("\n| Under torch.compile | Stock, ms | fuse | convert |\n|---|--:|--:|--:|")
         name = next(iter(arguments.models))
-        found = results["compile"][name] = in_child(
-            "speeds", name, "NCHW", arguments.rounds, *COMPILED
-        )
+        found = results["compile"][name] = speeds(name, "NCHW", arguments.rounds, COMPILED)
         row(
             f"{name} NCHW",
             f"{found['seconds'] * 1e3:.0f}",
