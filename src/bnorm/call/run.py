@@ -158,7 +158,12 @@ def backward(
     wanted: Wanted,
     out: Grads = NO_GRADIENTS,
     means: Array = None,
+    room: Grads = NO_GRADIENTS,
 ) -> Grads:
+    """`room` holds arrays of bnorm's own, which may stand in for new ones, and are not checked.
+
+    Between a model's convolutions, with cold caches, the checks of `out` take 300 us.
+    """
     signers = SIGNERS
     forward, forward_backend, stats, workspace = tape
     given = record(Upstream, (x, dy, residual, stats, workspace, means))
@@ -185,8 +190,15 @@ def backward(
         stacks.refuse()
     if plan.direct:
         new_x, new_weight, new_bias, new_residual = plan.allocators
-        dx, dresidual = new_x(x) if new_x else None, new_residual(x) if new_residual else None
-        dweight, dbias = new_weight(x) if new_weight else None, new_bias(x) if new_bias else None
+        dx, dweight, dbias, dresidual = room
+        if new_x and dx is None:
+            dx = new_x(x)
+        if new_weight and dweight is None:
+            dweight = new_weight(x)
+        if new_bias and dbias is None:
+            dbias = new_bias(x)
+        if new_residual and dresidual is None:
+            dresidual = new_residual(x)
         grads = record(Grads, (dx, dweight, dbias, dresidual))
         plan.kernel.backward(given, grads)
         return grads

@@ -113,10 +113,13 @@ def on_kernels(
     """If dy `is_spare`, a gradient goes over it, which needs no new pages or cache lines."""
     x = dy if x is None else x  # none of the gradients that are asked for depends on it
     if node.joined is None:
-        out = run.NO_GRADIENTS
+        room, needs = run.NO_GRADIENTS, asked.needs or ()
         if is_spare and x is not dy and dy.stride() == tape.call.layout.strides:
-            out = Grads(residual=dy) if "residual" in (asked.needs or ()) else Grads(x=dy)
-        return run.backward(tape, x, dy, gate, asked, out)
+            if "residual" in needs:
+                room = Grads(residual=dy)
+            elif "x" in needs:
+                room = Grads(x=dy)
+        return run.backward(tape, x, dy, gate, asked, room=room)
     return node.joined.gradients(tape, x, dy, gate, asked)
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from bnorm.torch import internals
 
-# Checking an output for overlaps takes 40 us, which a smaller tensor does not repay.
-_FROM_BYTES = 1 << 20
+# A smaller gradient's new lines cost less than counting its holders.
+_FROM_BYTES = 1 << 17
 _when_spare: tuple[int, int] | None = None
 
 
