@@ -37,16 +37,16 @@ test-cudnn: $(VENV)/.dev build/cudnn/nvidia
 test-huge: $(VENV)/.dev
 	$(BIN)/pytest -m huge
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/python benchmarks/gpu.py --check
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/gpu.py
+# With the Python that has a CUDA build of PyTorch. It installs nothing.
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/allocators.py
 	$(BIN)/python benchmarks/operator_speed.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/activations.py
+	$(BIN)/python benchmarks/gpu_host.py
 	$(MODELS)/bin/python benchmarks/models.py
 	$(BIN)/python benchmarks/chart.py
 

@@ -27,7 +27,7 @@ def serve(name: str, layout: str, side: str) -> None:
     """Take a step for each line that comes in."""
     step = networks.stepper(name, side, layout == "NHWC", 224)
     for _ in sys.stdin:
-        print(step(), flush=True)
+        print(step().item(), flush=True)
 
 
 def _step_in(child: subprocess.Popen[str]) -> float:

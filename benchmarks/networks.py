@@ -55,13 +55,22 @@ def _checkpointed(forward: Any, x: Any) -> Any:
     return checkpoint(forward, copy.copy(x) if isinstance(x, list) else x, use_reentrant=False)
 
 
-def stepper(name: str, side: str, channels_last: bool, size: int) -> Callable[[], float]:
-    """Forward, backward and SGD on a batch of 8. It returns the loss."""
+def stepper(
+    name: str,
+    side: str,
+    channels_last: bool,
+    size: int,
+    batch: int = 8,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Callable[[], torch.Tensor]:
+    """Forward, backward and SGD, under autocast for a half type. It returns the loss."""
     torch.manual_seed(0)
     model, blocks = NETWORKS[name]()
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    model = model.to(memory_format=layout).train()
-    x, labels = torch.randn(8, 3, size, size).to(memory_format=layout), torch.randint(1000, (8,))
+    model = model.to(device, memory_format=layout).train()
+    x = torch.randn(batch, 3, size, size).to(device, memory_format=layout)
+    labels = torch.randint(1000, (batch,)).to(device)
     if "fuse" in side or side == "recompute":
         bnorm.torch.fuse(model, recompute=side == "recompute")
     if "convert" in side:
@@ -72,12 +81,13 @@ def stepper(name: str, side: str, channels_last: bool, size: int) -> Callable[[]
     call = torch.compile(model) if "compile" in side else model
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
-    def step() -> float:
-        output = call(x)
-        loss = nn.functional.cross_entropy(getattr(output, "logits", output), labels)
+    def step() -> torch.Tensor:
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            output = call(x)
+            loss = nn.functional.cross_entropy(getattr(output, "logits", output), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return loss.detach()
 
     return step

@@ -60,12 +60,23 @@ def rig(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a CUDA device")
+
+
 def pytest_configure(config):
     # Triton decides on import whether its own library is interpreted, and PyTorch may import it.
-    if config.option.markexpr != "gpu":
+    if config.getoption("gpu"):
+        config.option.markexpr = config.option.markexpr.replace("not gpu", "gpu")
+    else:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
             importlib.import_module("bnorm.backend.triton.launch")
+
+
+def pytest_runtest_setup(item):
+    if bool(item.get_closest_marker("gpu")) != item.config.getoption("gpu"):
+        pytest.fail("the tests that need a GPU run with --gpu, and the others without", False)
 
 
 def pytest_collection_modifyitems(config, items):

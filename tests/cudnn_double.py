@@ -7,7 +7,6 @@ documented or reported to reject.
 import collections
 import ctypes
 import itertools
-import threading
 from ctypes import c_double, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
@@ -97,7 +96,7 @@ class Double:
         return ctypes.addressof(self._text)
 
     def Create(self, out):
-        self._new(out, stream=0, device=fake_cupy.current_device(), thread=threading.get_ident())
+        self._new(out, stream=0, device=fake_cupy.current_device())
 
     def CreateTensorDescriptor(self, out):
         self._new(out)
@@ -127,9 +126,7 @@ class Double:
     def _begin(self, handle, mode, tensors, per_channel, eps, most):
         handle, per_channel = self.objects[handle], self.objects[per_channel]
         first, *others = descriptors = [self.objects[key] for key in tensors[::2]]
-        require(
-            (handle.device, handle.thread) == (fake_cupy.current_device(), threading.get_ident())
-        )
+        require(handle.device == fake_cupy.current_device())
         require(
             all(other == first for other in others)
             and vars(per_channel) == self._derived(first, mode)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-state = SimpleNamespace(devices=[], stream=0, reads=0)
+state = SimpleNamespace(devices=[], stream=0, reads=0, is_capturing=False)
 
 
 class Device:
@@ -60,12 +60,13 @@ def from_dlpack(array):
 
 
 def asnumpy(array, order="K"):
+    assert not state.is_capturing
     state.reads += 1
     return np.array(array.view(np.ndarray), order=order)
 
 
 cuda = SimpleNamespace(
     Device=Device,
-    get_current_stream=lambda device: SimpleNamespace(ptr=state.stream),
+    get_current_stream=lambda device: SimpleNamespace(ptr=state.stream, is_capturing=lambda: state.is_capturing),
     runtime=SimpleNamespace(getDeviceProperties=lambda device: {"name": b"A double"}),
 )

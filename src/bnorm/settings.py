@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from bnorm.errors import BadTypeError, BadValueError
 
-BACKENDS = ("native", "onednn", "cudnn", "triton", "sparse", "reference")
+BACKENDS = ("native", "onednn", "triton", "cudnn", "sparse", "reference")
 OPERATIONS = ("forward", "backward", "infer")
 _ALIASES = {"mkldnn": "onednn", "mkl-dnn": "onednn"}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -116,7 +116,8 @@ def _path(name: str) -> Path | None:
 
 _CACHE_DIR = _path("BNORM_CACHE_DIR")
 ONEDNN_LIBRARY = _path("BNORM_ONEDNN_LIBRARY")
-_current = ContextVar("bnorm.settings", default=_from_environment(os.environ))  # noqa: B039
+AT_START = _from_environment(os.environ)  # what holds outside any `config`
+_current = ContextVar("bnorm.settings", default=AT_START)
 current = _current.get
 
 if _flag(os.environ, "BNORM_VERBOSE"):
@@ -132,8 +133,10 @@ if _flag(os.environ, "BNORM_VERBOSE"):
 def cache_dir() -> Path:
     if _CACHE_DIR is not None:
         return _CACHE_DIR
-    import platformdirs
-
+    try:
+        import platformdirs
+    except ModuleNotFoundError:  # a bare checkout, on a machine that can install nothing
+        return Path.home() / ".cache" / "bnorm"
     return platformdirs.user_cache_path("bnorm", appauthor=False)
 
 

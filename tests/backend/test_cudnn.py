@@ -4,18 +4,33 @@ import gc
 import json
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import fake_cupy
 import numpy as np
 import pytest
+import torch
 from oracle import assert_matches, assert_y, oracle
 from rigs import DoubleRig
 from support import DATA, command, noise, python
 
 import bnorm
-from bnorm.dispatch import cache
+from bnorm.arrays import Info
+from bnorm.arrays.torch_tensors import TORCH
+from bnorm.backend.cudnn import api
+from bnorm.call import run
+from bnorm.definition.operands import Inputs, Options
+from bnorm.dispatch import cache, choice, health, store
 
 RIG = DoubleRig("cudnn")
+
+
+@pytest.fixture(autouse=True)
+def preferred():
+    with bnorm.config(prefer="cudnn"):
+        yield
+
+
 X = np.random.default_rng(0).standard_normal((4, 3, 5, 2), np.float32)
 
 
@@ -29,7 +44,7 @@ X = np.random.default_rng(0).standard_normal((4, 3, 5, 2), np.float32)
     ],
 )
 def test_layouts_and_modes(cudnn, random, shape, layout, axis, expected):
-    double, x, dy = cudnn(), noise(random, shape, layout=layout), noise(random, shape)
+    double, x, dy = cudnn(), *(noise(random, shape, np.float64, each) for each in (layout, "nchw"))
     assert_matches(RIG.train(x, dy=dy, axis=axis), oracle(x, dy=dy, axis=axis))
     assert [(each.nhwc, each.dims, each.mode) for each in double.launches[-2:]] == [expected] * 2
 
@@ -69,7 +84,7 @@ def test_without_cudnn():
     code = """
         import bnorm, bnorm.backend.cudnn.api as api
         api._candidates = lambda: ["libcudnn.so.0"]
-        print(bnorm.cudnn_min_epsilon(), bnorm.backends()[2].reasons)
+        print(bnorm.cudnn_min_epsilon(), bnorm.backends()[3].reasons)
     """
     result = python(code)
     assert result.stdout.startswith("""None ["cuDNN is not installed""")
@@ -117,10 +132,62 @@ def test_objects_are_made_once_and_freed(cudnn):
     thread = threading.Thread(target=RIG.train, args=(X,))
     thread.start()
     thread.join()
-    assert (double.calls["CreateTensorDescriptor"], double.calls["Create"]) == (made, 2)
+    assert (double.calls["CreateTensorDescriptor"], double.calls["Create"]) == (made, 1)
     cache.clear()
     gc.collect()
-    assert len(double.objects) == 1  # this thread's handle
+    assert len(double.objects) == 1  # the handle, which both threads took from the pool
+
+
+def test_a_handle_serves_one_call_at_a_time(cudnn):
+    binding = api.Binding(cudnn())
+    with binding.handle("cuda:0", 0) as first, binding.handle("cuda:0", 0) as second:
+        assert first.value != second.value
+    with binding.handle("cuda:1", 0) as other, binding.handle("cuda:0", 0) as again:
+        assert (other.value in (first.value, second.value), again.value) == (False, first.value)
+
+
+def test_triton_goes_first_and_cudnn_takes_float64(cudnn):
+    with bnorm.config(prefer=[]):
+        ran = [bnorm.forward(RIG.put(X.astype(kind)))[1].backend for kind in ("f4", "f8")]
+        assert ran == ["triton", "cudnn"]
+        assert bnorm.explain((8, 4), device="cuda").backend == "triton"
+
+
+def test_pytorchs_switch_holds_for_tensors(cudnn, monkeypatch):
+    bnorm.forward(RIG.put(X))
+    monkeypatch.setattr(TORCH, "is_capturing", lambda device: False)
+    monkeypatch.setattr(TORCH, "allocator", lambda *arguments: None)
+    inputs = Inputs(Info((4, 3), (3, 1), "float64", "cuda:0", TORCH))
+    with mock.patch.object(choice, "require", wraps=choice.require) as require:
+        for _ in range(3):
+            assert run.plan_forward("forward", inputs, Options()).backend == "cudnn"
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+        for _ in range(3):
+            with pytest.raises(bnorm.UnsupportedError, match=r"torch\.backends\.cudnn\.enabled"):
+                run.plan_forward("forward", inputs, Options())
+    assert require.call_count == 2  # the plan was kept, and so was the refusal
+    assert bnorm.forward(RIG.put(X))[1].backend == "cudnn"
+
+
+def test_a_capture_puts_off_the_check_and_the_tuning(cudnn, fresh, monkeypatch):
+    x = RIG.put(X)
+    monkeypatch.setattr(fake_cupy.state, "stream", 7)
+    with bnorm.config(autotune=True, prefer=[], disable="triton"):
+        with mock.patch.object(fake_cupy.state, "is_capturing", True):
+            y, saved = bnorm.forward(x)
+        assert (saved.backend, health._checked, store.known()) == ("cudnn", set(), {})
+        assert_y(RIG.get(y), oracle(X).y)
+        bnorm.forward(x)
+    assert (health._checked, len(store.known())) == ({"cudnn"}, 1)
+
+
+def test_a_borrowed_array_is_waited_for(monkeypatch):
+    monkeypatch.setattr(torch, "as_tensor", lambda array: torch.ones(2))
+    monkeypatch.setattr(torch, "cuda", cuda := mock.Mock())
+    for stream in None, 0xABC:
+        TORCH.borrow(SimpleNamespace(__cuda_array_interface__={"stream": stream}))
+    cuda.ExternalStream.assert_called_once_with(0xABC, torch.device("cpu"))
+    cuda.current_stream().wait_stream.assert_called_once_with(cuda.ExternalStream())
 
 
 @pytest.mark.parametrize(("status", "kind"), [(4004, MemoryError), (5000, bnorm.Error)])
@@ -139,8 +206,11 @@ def test_a_failure_at_first_use_falls_back(cudnn):
 
 
 def test_autotuning_on_a_device(cudnn, fresh):
-    with bnorm.config(autotune=True):
-        timings = bnorm.explain(RIG.put(X)).timings
+    health._checked.add("triton")
+    with bnorm.config(autotune=True, prefer=[]):
+        decision = bnorm.explain(RIG.put(X))
+    assert (decision.backend, decision.chosen_by) == ("cudnn", "tuning")
+    timings = decision.timings
     assert [(t.backend, t.rejected) for t in timings] == [("cudnn", None), ("triton", None)]
 
 
@@ -151,6 +221,9 @@ def test_autotuning_on_a_device(cudnn, fresh):
         ((32, 64, 56, 56), {"layout": "nhwc", "op": "infer", "dtype": "f16"}, None),
         ((65535, 8), {"op": "infer"}, None),
         ((65536, 8), {"op": "infer"}, "the batch is 65536; it takes up to 65535"),
+        ((10239, 8), {}, None),
+        ((10240, 8), {}, "x is a matrix of 10240 rows"),
+        ((10240, 8), {"dtype": "f64"}, None),
         ((880801, 8, 2), {}, None),
         ((880802, 8, 2), {"layout": "nhwc"}, "the batch is 880802; it takes up to 880801"),
         ((2, 2**15, 2**15), {}, "x has 2147483648 values"),
@@ -193,6 +266,6 @@ def test_predictions_on_the_command_line():
     )
     assert result["prediction"]
     assert [(node["eps"], node["backend"]) for node in result["nodes"]] == [
-        (1e-6, "cudnn"),
-        (1e-3, "cudnn"),
+        (1e-6, "triton"),
+        (1e-3, "triton"),
     ]

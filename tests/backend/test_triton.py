@@ -1,62 +1,71 @@
 import numpy as np
 import pytest
-import torch
 from oracle import assert_matches, oracle
-from rigs import Rig
-from support import DATA, finish, noise, start
+from rigs import CudaRig, Rig, over
+from support import DATA, finish, noise, parameters, start
 
-import bnorm
-import bnorm.torch
+from bnorm.backend.triton import grids
+from bnorm.dispatch import cache
 
-KERNELS = {
-    "moment_sums",
-    "fill_stats",
-    "apply",
-    "gradient_sums",
-    "parameter_gradients",
-    "input_gradient",
-}
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles(architecture, tmp_path):
-    child = start(
-        DATA.parent / "backend/triton_ahead_of_time.py",
-        architecture,
-        TRITON_CACHE_DIR=str(tmp_path),
-    )
-    lines = finish(child).stdout.splitlines()
-    assert {line.split()[0] for line in lines} == KERNELS
-    # On the first problem, a common one, the tensors are read 16 bytes at a time.
-    assert {"moment_sums True", "apply True", "gradient_sums True", "input_gradient True"} <= set(
-        lines[:6]
-    )
+on_triton = over([Rig("triton", fixtures=["interpreter"]), CudaRig("triton")])
+COUNTED = [
+    "a_training_step",
+    "inference",
+    "synchronized",
+    "a_new_batch_compiles_nothing",
+    "the_callers_stream_and_an_unaligned_tensor",
+    "by_the_published_launch",
+]
 
 
-@pytest.mark.parametrize("shape", [(32, 3, 224 * 224), (10**7, 8, 1), (1, 1, 10**8)])
+@pytest.mark.parametrize(
+    ("architecture", "scenarios"), [(90, COUNTED), (80, ["other_types_and_activations"])]
+)
+def test_on_a_stub_driver(architecture, scenarios, tmp_path):
+    script, scenarios = DATA.parent / "backend/triton_on_a_stub.py", [*scenarios, "machine_code"]
+    child = start(script, architecture, *scenarios, TRITON_CACHE_DIR=str(tmp_path))
+    assert finish(child).stdout.split() == scenarios
+
+
+@pytest.mark.parametrize("shape", [(32, 3, 224 * 224), (10**7, 8, 1), (10**6, 64, 1), (1, 1, 10**8)])
 def test_few_channels_still_fill_the_card(shape):
-    from bnorm.backend.triton import launch
-
-    assert launch.grid(*shape).programs >= 4 * 132
+    assert grids.grid(*shape, 8).programs >= 256
 
 
-@pytest.mark.parametrize("shape", [(9, 2, 3000), (9000, 3), (200, 130)])
-def test_split_reductions(interpreter, random, shape):
-    from bnorm.backend.triton import launch
+@pytest.mark.parametrize(
+    ("shape", "vector"), [((8, 64, 196), 4), ((8, 64, 49), 1), ((800, 24, 1), 8), ((8, 6, 1), 2)]
+)
+def test_the_widest_vector_that_the_shape_allows(shape, vector):
+    assert vector == grids.grid(*shape, 8).VEC
 
-    assert launch.grid(*shape, *[1] * (3 - len(shape))).splits > 1
-    x, dy = noise(random, shape) + 100, noise(random, shape)
-    got, again = (Rig("triton").train(x, dy=dy) for _ in range(2))
-    assert_matches(got, oracle(x, dy=dy))
+
+@on_triton
+@pytest.mark.parametrize("merges", [True, False])
+@pytest.mark.parametrize("shape", [(9, 2, 3000), (2500, 2, 3), (2, 1, 9001), (3000, 3), (700, 40)])
+def test_split_reductions(rig, random, monkeypatch, shape, merges):
+    monkeypatch.setattr(grids.Grid, "merges", merges)
+    cache.clear()
+    assert grids.grid(*shape, *[1] * (3 - len(shape)), 4).splits > 1
+    x, dy, given = noise(random, shape) + 100, noise(random, shape), parameters(random, shape[1])
+    got, again = (rig.train(x, *given, dy=dy) for _ in range(2))
+    cache.clear()
+    assert_matches(got, oracle(x, *given, dy=dy))
     assert np.array_equal(got.grads.x, again.grads.x)
 
 
-def test_under_a_fused_module(interpreter):
-    x, residual = (torch.randn(4, 3, 5, 5, requires_grad=True) for _ in range(2))
-    dy, results = torch.randn_like(x), []
-    for name in "triton", "reference":
-        with bnorm.config(prefer=name):
-            assert bnorm.explain(x).backend == name
-            y = bnorm.torch.BatchNorm2d(3, activation="relu")(x, residual)
-            results.append((y, torch.autograd.grad(y, (x, residual), dy)))
-    torch.testing.assert_close(*results)
+@on_triton
+@pytest.mark.parametrize("data", ["two values", "an offset", "a drift"])
+def test_the_longest_float32_run(rig, random, monkeypatch, data):
+    monkeypatch.setattr(grids, "_PROGRAMS", 1)
+    shape = (3, 1, 87_001)
+    cut = grids.grid(*shape, 4)
+    assert (cut.splits, 3 * cut.width // cut.ROWS) == (1, 254)
+    x = {
+        "two values": np.float32([0.1, 0.7])[(random.random(shape) < 0.2) * 1],
+        "an offset": noise(random, shape) + 1e6,
+        "a drift": np.linspace(5, 6, 3 * 87_001, dtype=np.float32).reshape(shape),
+    }[data]
+    dy, given = random.random(shape, np.float32), parameters(random, 1)
+    got = rig.train(x, *given, dy=dy)
+    cache.clear()
+    assert_matches(got, oracle(x, *given, dy=dy))

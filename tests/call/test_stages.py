@@ -6,7 +6,7 @@ from support import LAYOUTS, noise, parameters
 import bnorm
 from bnorm.call import stages
 from bnorm.definition.activations import parse
-from bnorm.definition.operands import Inputs, Options, Wanted
+from bnorm.definition.operands import Inputs, Options, Sums, Wanted
 
 
 @pytest.mark.parametrize("backend", ["native", "reference", "triton"])
@@ -21,9 +21,9 @@ def test_the_four_stages_make_a_whole_call(interpreter, random, backend, layout)
         tape = stages.moments(Inputs(x, weight, bias), Options())
         y, z = stages.apply(tape, x, residual, silu, keep_z=True)
         tape = stages.followed_by(tape, silu, True)
-        dbias, dweight = stages.gradient_sums(tape, x, dy, z, gated=True)
+        dbias, dweight = sums = stages.gradient_sums(tape, x, dy, z, gated=True)
         wanted = Wanted(frozenset(["x", "residual"]), gated=True)
-        grads = stages.input_gradient(tape, x, dy, z, wanted, np.stack([dbias, dweight]) / 105)
+        grads = stages.input_gradient(tape, x, dy, z, wanted, Sums(sums, np.array([105.0])))
     assert_y(y, want.y)
     assert_y(z, want.z)
     for name, got in grads._replace(weight=dweight, bias=dbias)._asdict().items():

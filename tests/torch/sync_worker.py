@@ -80,6 +80,17 @@ def on_triton():
     torch.manual_seed(1)
     with bnorm.config(disable=["native", "onednn", "reference"]):
         against_the_joined_batch([torch.randn(n, 5, 3) for n in (2, 0, 3)], activation="relu")
+        against_the_joined_batch([torch.randn(n, 300) + 1e4 + n for n in (0, 5, 3)], momentum=None)
+        uneven_and_one_empty()
+        all_empty()
+
+
+def without_kernels():
+    """As float64 goes on a GPU."""
+    with mock.patch.object(bt.gpu, "can_stage", lambda inputs, options: False):
+        parts = [torch.randn(n, 5, 3, generator=torch.manual_seed(n)).double() for n in (2, 0, 3)]
+        against_the_joined_batch(parts, activation="silu", dtype=torch.float64)
+        one_collective_each_way()
 
 
 def one_collective_each_way():

@@ -20,6 +20,7 @@ SCENARIOS = [
     "subclasses_and_lazy_layers",
     "fused_blocks",
     "recomputing",
+    "without_kernels",
 ]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 

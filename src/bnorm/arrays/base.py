@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +74,18 @@ class Library(ABC):
 
     def threads(self) -> int:
         return process.default_threads()
+
+    def conditions(self, device: str) -> Callable[[], Hashable]:
+        """Asks for the library's own settings, on which a plan for this device depends."""
+        return self.threads
+
+    def switches(self, backend: str) -> list[str]:
+        """The library's own settings that forbid a back end."""
+        return []
+
+    def is_capturing(self, device: str) -> bool:
+        """Whether launches go into a CUDA graph, so that nothing may wait for a result."""
+        return False
 
     @abstractmethod
     def allocator(self, form: Form, device: str, like_x: bool = False) -> Allocator:

@@ -85,6 +85,10 @@ class _CuPy(Library):
     def stream(self, device: str) -> int:
         return int(cupy.cuda.get_current_stream(_index(device)).ptr)
 
+    def is_capturing(self, device: str) -> bool:
+        stream = cupy.cuda.get_current_stream(_index(device))
+        return bool(stream.ptr and stream.is_capturing())  # the default stream never is
+
     def hardware(self, device: str) -> str:
         return str(cupy.cuda.runtime.getDeviceProperties(_index(device))["name"].decode())
 

@@ -112,9 +112,23 @@ def _is_private(storage: torch.UntypedStorage, size: int) -> bool:
     return is_as_made and not users_of(storage)
 
 
+def cudnn_is_enabled() -> bool:
+    return torch.backends.cudnn.enabled
+
+
 class _Torch(Library):
     raw_address = staticmethod(torch.Tensor.data_ptr)
     threads = staticmethod(torch.get_num_threads)
+
+    def conditions(self, device: str) -> Callable[[], Hashable]:
+        return self.threads if device == "cpu" else cudnn_is_enabled
+
+    def switches(self, backend: str) -> list[str]:
+        is_off = backend == "cudnn" and not cudnn_is_enabled()
+        return ["switched off by torch.backends.cudnn.enabled"] if is_off else []
+
+    def is_capturing(self, device: str) -> bool:
+        return device.startswith("cuda") and torch.cuda.is_current_stream_capturing()
 
     def allocator(self, form: Form, device: str, like_x: bool = False) -> Allocator:
         dtype, where = getattr(torch, form.dtype), torch.device(device)
@@ -190,7 +204,14 @@ class _Torch(Library):
         return True
 
     def borrow(self, array: Array) -> Array:
-        return torch.from_dlpack(array) if hasattr(array, "__dlpack__") else torch.as_tensor(array)
+        if hasattr(array, "__dlpack__"):
+            return torch.from_dlpack(array)
+        # The interface names the stream that is still writing, and PyTorch does not wait for it.
+        tensor, handle = torch.as_tensor(array), array.__cuda_array_interface__.get("stream")
+        if handle is not None:
+            producer = torch.cuda.ExternalStream(handle, tensor.device)
+            torch.cuda.current_stream(tensor.device).wait_stream(producer)
+        return tensor
 
     def on_device(self, device: str) -> Any:
         return torch.cuda.device(device) if device.startswith("cuda") else super().on_device(device)

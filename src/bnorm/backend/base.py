@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from bnorm.arrays.base import ITEMSIZES, Array, Library
 from bnorm.definition.activations import TABLE
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.operands import Grads, Inputs, Running, Upstream
 from bnorm.definition.problem import Problem
 
 DEFAULT = "default"
@@ -18,6 +18,11 @@ class NotInstalledError(Exception):
 class Forward(Protocol):
     def __call__(self, inputs: Inputs, y: Array, z: Array, stats: Array, /) -> Array:
         """Write those of y, z and the block `stats` that are given. Returns a workspace or None."""
+
+
+class Updating(Protocol):
+    def __call__(self, inputs: Inputs, y: Array, z: Array, stats: Array, moves: Running, /) -> Array:
+        """As `Forward`, with the running update in the same launches. It skips no update."""
 
 
 class Backward(Protocol):
@@ -36,6 +41,7 @@ class Kernel(NamedTuple):
     backward: Backward
     description: str
     nbytes: int = 0
+    updating: Updating | None = None
 
 
 class Support(NamedTuple):

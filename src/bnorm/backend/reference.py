@@ -87,10 +87,10 @@ def _forward(
 @np.errstate(all="ignore")
 def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
     x, dy, residual = _read(library, problem.shape, *given[:3])
-    stats, means = given.stats, given.means
+    stats, joined = given.stats, given.joined
     xhat, g = upstream(problem, x, dy, residual, stats)
     dbias, dweight = channel_sum(g), channel_sum(g * xhat)
-    means = np.stack([dbias, dweight]) / problem.count if means is None else means
+    means = np.stack([dbias, dweight]) / problem.count if joined is None else joined.means
     dx = input_gradient(problem, xhat, g, stats, means) if "x" in problem.needs else g
     for name, target, values in zip(GRADIENTS, out, (dx, dweight, dbias, g), strict=True):
         if target is not None:

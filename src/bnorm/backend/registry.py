@@ -4,7 +4,7 @@ import importlib
 
 from bnorm.backend.base import Backend
 
-ORDER = ("native", "onednn", "cudnn", "triton", "sparse", "reference")
+ORDER = ("native", "onednn", "triton", "cudnn", "sparse", "reference")
 
 
 def get(name: str) -> Backend:

@@ -98,7 +98,7 @@ def _forward(
 @np.errstate(all="ignore")
 def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
     x, dy, residual = _flat(library, *given[:3])
-    stats, means = given.stats, given.means
+    stats, joined = given.stats, given.joined
     dx, dweight, dbias, dresidual = _flat(library, *out)
 
     def upstream() -> Iterator[tuple[_Block, np.ndarray, np.ndarray]]:
@@ -114,7 +114,7 @@ def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -
         if target is not None:
             reference.store(target, values, add=name in problem.accumulate)
 
-    means = sums / problem.count if means is None else means
+    means = sums / problem.count if joined is None else joined.means
     if dx is not None or dresidual is not None:
         for block, xhat, g in upstream():
             if dx is not None:

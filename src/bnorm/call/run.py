@@ -4,6 +4,9 @@ Two calls with one key differ only in the addresses and values of their arrays, 
 made the plan hold for both. The code is flat because a small call takes a few microseconds.
 """
 
+import contextlib
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from bnorm import settings
@@ -12,9 +15,9 @@ from bnorm.call import check, copies
 from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
 from bnorm.definition.description import Call
-from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
+from bnorm.definition.operands import Grads, Inputs, Options, Running, Sums, Upstream, Wanted
 from bnorm.dispatch import cache, choice
-from bnorm.errors import Error
+from bnorm.errors import Error, UnsupportedError
 from bnorm.host import stacks
 
 NO_GRADIENTS = Grads()
@@ -24,7 +27,10 @@ record = tuple.__new__
 
 
 class Plan:
-    __slots__ = ("allocators", "backend", "call", "copies", "direct", "kernel", "threads", "used")
+    """It holds while `ask()`, for the array library's own settings, still gives `answer`."""
+
+    __slots__ = ("allocators", "answer", "ask", "backend", "call", "copies", "direct", "kernel")
+    __slots__ += ("lasts", "used")
 
     def __init__(self, call: Call, strict: str | None) -> None:
         if _stack.is_small:  # even loading a back end would overflow it
@@ -34,7 +40,10 @@ class Plan:
         self.copies = copies.Copies(call)
         self.direct = self.copies.is_direct
         self.allocators = [copies.allocator(call, slot) if slot else None for slot in call.outputs]
-        self.threads = call.library.threads()
+        self.ask = call.library.conditions(call.problem.device)
+        self.answer = self.ask()
+        # During a capture the back end's check and any tuning were put off.
+        self.lasts = not call.library.is_capturing(call.problem.device)
         self.used = False
 
 
@@ -45,6 +54,41 @@ class Tape(NamedTuple):
     backend: str | None  # None if no back end may count on its own workspace
     stats: Array
     workspace: Array = None
+    origin: tuple[settings.Settings, int] | None = None  # any `config` in force, and its thread
+
+
+def origin() -> tuple[settings.Settings, int] | None:
+    now = settings.current()
+    return None if now is settings.AT_START else (now, threading.get_ident())
+
+
+def as_in_forward(tape: Tape) -> contextlib.AbstractContextManager[None]:
+    """PyTorch runs a GPU's backward on a thread of its own, which no `config` reaches."""
+    if tape.origin is None or not _has_moved(tape.origin):
+        return contextlib.nullcontext()
+    return settings.changed(**tape.origin[0]._asdict())
+
+
+def _has_moved(origin: tuple[settings.Settings, int]) -> bool:
+    return settings.current() is settings.AT_START and origin[1] != threading.get_ident()
+
+
+def _new_plan(key: Hashable, describe: Callable[..., Call], *given: Any, strict: object) -> Plan:
+    """A GPU's refusals are kept too: a module then runs PyTorch's operator, on every call."""
+    for ask, answer, message in _shortcuts.get(("refusal", key), ()):
+        if ask() == answer:
+            raise UnsupportedError(message)
+    call = describe(*given)
+    try:
+        plan = Plan(call, strict_backend(strict))
+    except UnsupportedError as error:
+        if key is not None and call.problem.device != "cpu":
+            ask = call.library.conditions(call.problem.device)
+            cache.keep_shortcut(("refusal", key), (ask, ask(), str(error)))
+        raise
+    if key is not None and plan.lasts:
+        cache.keep(key, plan)
+    return plan
 
 
 def strict_backend(backend: object) -> str | None:
@@ -88,25 +132,31 @@ def plan_forward(
         plan: Plan | None = cache.find(key)
     except (TypeError, RuntimeError, Error):  # the checks below say which argument is at fault
         key = plan = None
-    if plan is None or plan.threads != plan.call.library.threads():
-        call = check.forward_call(op, inputs, options, out, stage)
-        plan = Plan(call, strict_backend(options.backend))
-        if key is not None:
-            cache.keep(key, plan)
+    if plan is None or plan.answer != plan.ask():
+        given = op, inputs, options, out, stage
+        return _new_plan(key, check.forward_call, *given, strict=options.backend)
     return plan
 
 
-def write(plan: Plan, inputs: Inputs, out: Array, stats: Array) -> tuple[Array, Array, Array]:
+def write(
+    plan: Plan, inputs: Inputs, out: Array, stats: Array, moves: Running | None = None
+) -> tuple[Array, Array, Array]:
     """Run a forward kernel. Returns y, z if the plan has it, and the kernel's workspace."""
     if _stack.is_small:
         stacks.refuse()
     if plan.direct:
         new_y, new_z = plan.allocators
         y, z = new_y(inputs[0]) if new_y else None, new_z(inputs[0]) if new_z else None
-        return y, z, plan.kernel.forward(inputs, y, z, stats)
-    dense, (y, z) = plan.copies.enter(inputs, (out, None))
-    workspace = plan.kernel.forward(Inputs(*dense), y, z, stats)
-    y, z = plan.copies.leave((out, None), (y, z))
+    else:
+        dense, (y, z) = plan.copies.enter(inputs, (out, None))
+        inputs = Inputs(*dense)
+    if moves is None:
+        workspace = plan.kernel.forward(inputs, y, z, stats)
+    else:
+        assert plan.kernel.updating is not None
+        workspace = plan.kernel.updating(inputs, y, z, stats, moves)
+    if not plan.direct:
+        y, z = plan.copies.leave((out, None), (y, z))
     return y, z, workspace
 
 
@@ -115,7 +165,7 @@ def _infer_by_shortcut(inputs: Inputs, options: Options) -> Array:
     x, weight, bias, mean, var, _ = inputs
     key = x.is_nested or x.shape, options, settings.current()
     for holds, plan in _shortcuts.get(key, ()):
-        if holds(x, weight, bias, mean, var) and plan.threads == plan.call.library.threads():
+        if holds(x, weight, bias, mean, var) and plan.answer == plan.ask():
             cache.count_hit()
             plan.kernel.forward(inputs, y := plan.allocators[0](x), None, None)
             return y
@@ -140,14 +190,19 @@ def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
     return write(plan, inputs, out, None)[0]
 
 
+def taped(
+    plan: Plan, inputs: Inputs, out: Array = None, moves: Running | None = None
+) -> tuple[Array, Tape]:
+    call = plan.call
+    stats = call.library.block(statistics.ROWS, call.problem.channels, call.problem.device)
+    y, _, workspace = write(plan, inputs, out, stats, moves)
+    return y, record(Tape, (call, plan.backend, stats, workspace, origin()))
+
+
 def forward(
     inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
 ) -> tuple[Array, Tape]:
-    plan = plan_forward("forward", inputs, options, out, stage)
-    call = plan.call
-    stats = call.library.block(statistics.ROWS, call.problem.channels, call.problem.device)
-    y, _, workspace = write(plan, inputs, out, stats)
-    return y, record(Tape, (call, plan.backend, stats, workspace))
+    return taped(plan_forward("forward", inputs, options, out, stage), inputs, out)
 
 
 def backward(
@@ -157,7 +212,7 @@ def backward(
     residual: Array,
     wanted: Wanted,
     out: Grads = NO_GRADIENTS,
-    means: Array = None,
+    joined: Sums | None = None,
     room: Grads = NO_GRADIENTS,
 ) -> Grads:
     """`room` holds arrays of bnorm's own, which may stand in for new ones, and are not checked.
@@ -165,8 +220,11 @@ def backward(
     Between a model's convolutions, with cold caches, the checks of `out` take 300 us.
     """
     signers = SIGNERS
-    forward, forward_backend, stats, workspace = tape
-    given = record(Upstream, (x, dy, residual, stats, workspace, means))
+    forward, forward_backend, stats, workspace, began = tape
+    if began is not None and _has_moved(began):
+        with as_in_forward(tape):
+            return backward(tape, x, dy, residual, wanted, out, joined, room)
+    given = record(Upstream, (x, dy, residual, stats, workspace, joined))
     try:
         key: Any = (
             forward,
@@ -181,10 +239,9 @@ def backward(
         plan: Plan | None = cache.find(key)
     except (TypeError, RuntimeError, Error):
         key = plan = None
-    if plan is None or plan.threads != forward.library.threads():
-        plan = Plan(check.backward_call(forward, forward_backend, given, wanted, out), None)
-        if key is not None:
-            cache.keep(key, plan)
+    if plan is None or plan.answer != plan.ask():
+        arguments = forward, forward_backend, given, wanted, out
+        plan = _new_plan(key, check.backward_call, *arguments, strict=None)
 
     if _stack.is_small:
         stacks.refuse()

@@ -16,7 +16,7 @@ from bnorm.call.run import Tape
 from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
 from bnorm.definition.description import Call
-from bnorm.definition.operands import Grads, Inputs, Options, Wanted
+from bnorm.definition.operands import Grads, Inputs, Options, Sums, Wanted
 
 _PARAMETERS = frozenset(("weight", "bias"))
 
@@ -40,7 +40,8 @@ def apply(
     mean, var = rows[statistics.MEAN], rows[statistics.VAR]
     inputs = Inputs(x, rows[statistics.WEIGHT], rows[statistics.BIAS], mean, var, residual)
     options = Options(call.layout.axes[0], call.problem.eps, activation)
-    plan = run.plan_forward("infer", inputs, options, out, "apply" if keep_z else None)
+    with run.as_in_forward(tape):
+        plan = run.plan_forward("infer", inputs, options, out, "apply" if keep_z else None)
     return run.write(plan, inputs, out, None)[:2]
 
 
@@ -56,21 +57,26 @@ def followed_by(tape: Tape, activation: Activation | None, residual: bool) -> Ta
     problem = tape.call.problem
     if problem.activation == activation and problem.residual == residual:
         return tape
-    return Tape(_followed_by(tape.call, activation, residual), None, tape.stats)
+    return Tape(_followed_by(tape.call, activation, residual), None, tape.stats, None, tape.origin)
 
 
-def gradient_sums(
-    tape: Tape, x: Array, dy: Array, residual: Array, gated: bool
-) -> tuple[Array, Array]:
-    """The sums of g and of g * xhat, in float64. They are the gradients of bias and weight."""
-    sums = run.backward(tape, x, dy, residual, Wanted(_PARAMETERS, gated=gated, stage="sums"))
-    return sums.bias, sums.weight
+def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool) -> Array:
+    """A block with the sums of g and of g * xhat, which are the gradients of bias and weight."""
+    library, problem = tape.call.library, tape.call.problem
+    block = library.block(2, problem.channels, problem.device)
+    rows = library.rows(block)
+    wanted, room = Wanted(_PARAMETERS, gated=gated, stage="sums"), Grads(None, rows[1], rows[0])
+    sums = run.backward(tape, x, dy, residual, wanted, room=room)
+    if sums.bias is not rows[0]:
+        library.copy(rows[0], sums.bias)
+        library.copy(rows[1], sums.weight)
+    return block
 
 
 def input_gradient(
-    tape: Tape, x: Array, dy: Array, residual: Array, wanted: Wanted, means: Array
+    tape: Tape, x: Array, dy: Array, residual: Array, wanted: Wanted, joined: Sums
 ) -> Grads:
-    """The gradients of x and the residual, from the two sums divided by their count."""
+    """The gradients of x and the residual."""
     needs = (wanted.needs or frozenset()) - _PARAMETERS
     wanted = wanted._replace(needs=needs, stage="input")
-    return run.backward(tape, x, dy, residual, wanted, means=means)
+    return run.backward(tape, x, dy, residual, wanted, joined=joined)

@@ -35,7 +35,30 @@ class Upstream(NamedTuple):
     residual: Array  # only with an activation. If the problem is `gated`, this is the gate
     stats: Array
     workspace: Array = None  # what the same back end's forward returned
-    means: Array = None  # of g and of g * xhat, for the stage "input"
+    joined: "Sums | None" = None  # for the stage "input"
+
+
+class Sums(NamedTuple):
+    """Over the batches of all processes. Both are blocks, since a GPU is not asked for a count."""
+
+    sums: Array  # of g and of g * xhat
+    values: Array  # their count, as one number
+
+    @property
+    def means(self) -> Array:
+        return self.sums / self.values
+
+
+class Running(NamedTuple):
+    """Dense running statistics, for a kernel that moves them itself."""
+
+    mean: Array
+    var: Array
+    counter: Array  # int64, or None
+    dtype: str
+    share: float | None  # None for a plain average, by the counter
+    unbiased: bool
+    skip_nonfinite: bool = False
 
 
 class Wanted(NamedTuple):

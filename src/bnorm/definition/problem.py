@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     var: str | None = None
 
     # A stage alone (see `bnorm.call.stages`). "moments" writes no y, "apply" writes z beside y, and
-    # "input" is a backward that is given the means of g and of g * xhat.
+    # "input" is a backward that is given the sums of g and of g * xhat.
     stage: str | None = None
 
     # Backward only.

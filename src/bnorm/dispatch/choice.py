@@ -22,7 +22,8 @@ class Choice(NamedTuple):
 
 def _timings(call: Call, may_measure: bool) -> tuple[Timing, ...]:
     problem = call.problem
-    if may_measure and settings.current().autotune and problem.op != "backward":
+    may_measure = may_measure and settings.current().autotune and problem.op != "backward"
+    if may_measure and not call.library.is_capturing(problem.device):
         with tuning.lock:
             if tuning.is_tunable(problem) and not tuning.stored(problem, call.library):
                 try:
@@ -120,6 +121,7 @@ def describe(call: Call, strict: str | None, choice: Choice | None) -> Decision:
         against,
         kernel=kernel.description if kernel else None,
         timings=timings,
+        fallback=None if strict else tuning.why_stock(call.problem, call.library),
     )
 
 

@@ -24,7 +24,7 @@ class Decision:
     copies: list[str] = field(default_factory=list)
     kernel: str | None = None
     timings: list[Timing] = field(default_factory=list)
-    fallback: str | None = None  # what bnorm.torch does if nothing can serve
+    fallback: str | None = None  # why a module of bnorm.torch would run PyTorch's operator
     prediction: bool = False  # made for a described device, not on a real one
 
     @property

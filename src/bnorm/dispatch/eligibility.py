@@ -30,6 +30,8 @@ def objections(
     found = [] if strict else switches(name, problem.op)
     is_off = bool(found) and bool(switches(name, None))
     found += backend.support.objections(problem)
+    if problem.device_type == "cuda" and not strict:
+        found += library.switches(name)
     if is_off or problem.device_type not in backend.support.devices or (found and not complete):
         return found
     if fault := health.checked(name, library, problem.device).fault:
@@ -41,7 +43,9 @@ def objections(
 
 def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kernel | None:
     """None if the back end fails. That drops it, unless the fault lies with this shape alone."""
-    if problem.size == 0 or (problem.frozen and problem.stage == "moments"):
+    # On a GPU, to fill the block by array operations would take seven launches.
+    only_fills = problem.frozen and problem.stage == "moments" and name != "triton"
+    if problem.size == 0 or only_fills:
         return empty.prepare(problem, library)
     try:
         return registry.get(name).prepare(problem, library, variant)

@@ -85,9 +85,13 @@ def _known_answer(backend: Backend, library: Library, device: str) -> str | None
 
 
 def checked(name: str, library: Library, device: str) -> Health:
-    """As `loaded`, once a vendor's or a GPU's code has also given known answers on this device."""
+    """As `loaded`, once a vendor's or a GPU's code has also given known answers on this device.
+
+    The check reads its results, so it is put off while a graph is captured.
+    """
     backend = registry.get(name)
-    if not loaded(name).fault and backend.needs_check and name not in _checked:
+    is_due = not loaded(name).fault and backend.needs_check and name not in _checked
+    if is_due and not library.is_capturing(device):
         with _lock:
             if name not in _checked:
                 try:

@@ -5,8 +5,10 @@ Training is timed as a forward with its backward, because backward runs where fo
 
 import functools
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
+from bnorm import settings
 from bnorm.arrays import Library
 from bnorm.backend import registry
 from bnorm.backend.base import DEFAULT, Kernel
@@ -27,7 +29,7 @@ def is_tunable(problem: Problem) -> bool:
     return is_served and problem.size > 0 and not problem.sparse and problem.stage is None
 
 
-def _key(problem: Problem, library: Library) -> str:
+def _key(problem: Problem, library: Library, of_module: bool = False) -> str:
     versions = {
         name: health.loaded(name).version
         for name in registry.ORDER
@@ -38,14 +40,34 @@ def _key(problem: Problem, library: Library) -> str:
     key = {name: getattr(problem, name) for name in fields}
     key["activation"] = problem.activation_name
     key.update(op="infer" if problem.op == "infer" else "train", versions=versions)
+    if of_module:
+        key["module"] = True
     return json.dumps({**key, "hardware": library.hardware(problem.device)}, sort_keys=True)
 
 
-def stored(problem: Problem, library: Library) -> tuple[Timing, ...]:
-    """The stored timings, fastest first."""
+def stored(problem: Problem, library: Library, of_module: bool = False) -> tuple[Timing, ...]:
+    """The stored timings, fastest first: of the kernels, or of a module and PyTorch's own."""
     if not is_tunable(problem) or not (known := store.known()):
         return ()
-    return known.get(_key(problem, library), ())
+    return known.get(_key(problem, library, of_module), ())
+
+
+def keep_module_timings(problem: Problem, library: Library, timings: Iterable[Timing]) -> None:
+    ranked = sorted(timings, key=lambda t: math.inf if t.seconds is None else t.seconds)
+    store.add(_key(problem, library, of_module=True), tuple(ranked))
+
+
+def why_stock(problem: Problem, library: Library) -> str | None:
+    """PyTorch's operator is less accurate, so it needs autotuning to be on, not only a tuning."""
+    if not settings.current().autotune or problem.op == "backward":
+        return None
+    match stored(problem, library, of_module=True):
+        case [Timing("pytorch", _, float(theirs)), Timing(_, _, float(ours))]:
+            return (
+                f"A module runs PyTorch's own operator here, which took {theirs * 1e3:.3f} ms "
+                f"against {ours * 1e3:.3f} ms in a stored tuning."
+            )
+    return None
 
 
 def _backward(problem: Problem, library: Library, name: str, variant: str) -> Kernel | None:

@@ -12,11 +12,13 @@ from bnorm import settings
 from bnorm.arrays import NUMPY, Array
 from bnorm.arrays.torch_tensors import require_memory
 from bnorm.backend.native import job
+from bnorm.call import run
+from bnorm.definition.operands import Inputs, Running
 from bnorm.definition import conventions, running, statistics
 from bnorm.definition.layout import channel_axes
 from bnorm.dispatch import eligibility, health
 from bnorm.errors import BadShapeError, BadTypeError, BadValueError
-from bnorm.torch import internals
+from bnorm.torch import gpu, internals
 
 _FORMATS = {getattr(torch, name): code for name, code in job.FORMATS.items() if name}
 # A step of less than half the spacing of a buffer's values is rounded away, so the buffer can come
@@ -98,6 +100,34 @@ class Batch(NamedTuple):
             return 0.0
         return running.share(self.rule, self.momentum, updates)
 
+    def for_kernel(self) -> Running | None:
+        """The running statistics, if there are any, and a GPU's kernel can write them."""
+        mean, var, counter = self.mean, self.var, self.counter
+        if not self.is_usual():
+            return None
+        if mean.dtype in _LEAST_SHARE:
+            self._warn_if_too_coarse()
+        _address(mean, "running_mean"), _address(var, "running_var")
+        if counter is not None:
+            _address(counter, "num_batches_tracked")
+        share = None if self.momentum is None and counter is not None else self._share(None)
+        dtype = str(mean.dtype).removeprefix("torch.")
+        return Running(mean, var, counter, dtype, share, self.rule.unbiased, self.skip_nonfinite)
+
+    def compute(self, plan: run.Plan, inputs: Inputs) -> tuple[Any, run.Tape]:
+        """The forward kernel and the update, in the fewest launches."""
+        problem = plan.call.problem
+        correction = running.correction(self.rule, problem.count)
+        moves = self.for_kernel() if plan.backend in gpu.BACKENDS else None
+        if moves is not None and plan.kernel.updating and not self.skip_nonfinite:
+            return run.taped(plan, inputs, None, moves)
+        y, tape = run.taped(plan, inputs)
+        if moves is not None and problem.count and (follow := gpu.follower(tape)):
+            follow(problem, tape.stats, moves)
+        elif problem.count:
+            self.update(tape.stats, correction)
+        return y, tape
+
     def update(self, stats: Array, correction: Any, allowed: Tensor | None = None) -> None:
         """Follow the rows `MEAN` and `VAR`. `allowed` says whether to, without a GPU's wait."""
         if self.mean is None:
@@ -106,6 +136,7 @@ class Batch(NamedTuple):
             self._warn_if_too_coarse()
         if (
             type(stats) is np.ndarray
+            and not self.skip_nonfinite
             and self.is_usual()
             and self._update_natively(stats, correction)
         ):
@@ -142,13 +173,13 @@ class Batch(NamedTuple):
             )
 
     def is_usual(self) -> bool:
-        """Whether the native kernel can do the update. A dozen small operations cost more."""
+        """Whether a kernel can do the update. A dozen small operations cost more."""
         mean, var, counter = self.mean, self.var, self.counter
-        if mean is None or self.skip_nonfinite or mean.dtype is not var.dtype:
+        if mean is None or mean.dtype is not var.dtype:
             return False
         if not (mean.is_contiguous() and var.is_contiguous()) or mean.is_neg() or var.is_neg():
             return False
-        return counter is None or (counter.dtype is torch.int64 and counter.is_cpu)
+        return counter is None or (counter.dtype is torch.int64 and counter.device == mean.device)
 
     def _update_natively(self, stats: np.ndarray, correction: float) -> bool:
         mean, var, counter = self.mean, self.var, self.counter

@@ -3,6 +3,8 @@
 These are differentiable to any order, in forward mode too, and can be mapped with `vmap`.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,20 +43,20 @@ def wide(x: Tensor) -> Tensor:
     return x.to(torch.float32 if x.is_mps else torch.float64)
 
 
-def _channel_sum(values: Tensor) -> Tensor:
+def channel_sum(values: Tensor) -> Tensor:
     return values.unsqueeze(0).sum(tuple(range(values.dim())))
 
 
-def _moments(x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, mean: Any = None, var: Any = None) -> tuple[Tensor, Tensor]:
     """x has its channels last."""
-    if inputs.mean is not None:
-        return wide(inputs.mean), wide(inputs.var)
+    if mean is not None:
+        return wide(mean), wide(var)
     count = max(x.shape[:-1].numel(), 1)
-    mean = _channel_sum(x) / count
-    return mean, _channel_sum((x - mean) ** 2) / count
+    mean = channel_sum(x) / count
+    return mean, channel_sum((x - mean) ** 2) / count
 
 
-def _affine(xhat: Tensor, weight: Maybe, bias: Maybe) -> Tensor:
+def affine(xhat: Tensor, weight: Maybe, bias: Maybe) -> Tensor:
     z = xhat if weight is None else xhat * weight
     return z if bias is None else z + bias
 
@@ -62,8 +64,8 @@ def _affine(xhat: Tensor, weight: Maybe, bias: Maybe) -> Tensor:
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """y, with the mean and the biased variance that it used."""
     x = wide(inputs.x).movedim(options.axis, -1)  # type: ignore[arg-type]
-    mean, var = _moments(x, inputs)
-    z = _affine((x - mean) * (var + options.eps).rsqrt(), inputs.weight, inputs.bias)
+    mean, var = moments(x, inputs.mean, inputs.var)
+    z = affine((x - mean) * (var + options.eps).rsqrt(), inputs.weight, inputs.bias)
     y = finish(z.movedim(-1, options.axis), inputs.residual, options.activation)  # type: ignore[arg-type]
     return y.to(inputs.x.dtype), mean.detach(), var.detach()
 
@@ -100,18 +102,18 @@ def backward(dy: Tensor, inputs: Inputs, options: Options, gate: Maybe) -> Grads
     axis, activation = options.axis, activations.parse(options.activation)
     assert isinstance(axis, int)
     x, g = wide(inputs.x).movedim(axis, -1), wide(dy).movedim(axis, -1)
-    mean, var = _moments(x, inputs)
+    mean, var = moments(x, inputs.mean, inputs.var)
     invstd = (var + options.eps).rsqrt()
     xhat = (x - mean) * invstd
     if activation is not None:
-        z = _affine(xhat, inputs.weight, inputs.bias)
+        z = affine(xhat, inputs.weight, inputs.bias)
         if gate is not None:
             z = wide(gate).movedim(axis, -1)
         elif inputs.residual is not None:
             z = z + wide(inputs.residual).movedim(axis, -1)
         g = activation.gradient(z, g, torch)
-    dbias, dweight = _channel_sum(g), _channel_sum(g * xhat)
+    dbias, dweight = channel_sum(g), channel_sum(g * xhat)
     count = max(x.shape[:-1].numel(), 1)
     centred = g if inputs.mean is not None else g - (dbias + xhat * dweight) / count
-    dx, dtype = _affine(centred * invstd, inputs.weight, None), inputs.x.dtype
+    dx, dtype = affine(centred * invstd, inputs.weight, None), inputs.x.dtype
     return Grads(dx.movedim(-1, axis).to(dtype), dweight, dbias, g.movedim(-1, axis).to(dtype))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bnorm.call import run
 from bnorm.call.run import Tape
-from bnorm.definition import activations, running
+from bnorm.definition import activations
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Grads, Inputs, Options, Wanted
 from bnorm.definition.problem import GRADIENTS
@@ -74,21 +74,10 @@ def compute(
         return *run.forward(inputs, options, None, stage), None
     if batch.repeat is not None:
         return batch.repeat.compute(inputs, options, batch, stage)
-    count = batch.count(inputs.x, options.axis)
-    if not batch.synchronized:
-        correction = running.correction(batch.rule, count)
-        y, tape = run.forward(inputs, options, None, stage)
-        if count:
-            batch.update(tape.stats, correction)
-        return y, tape, None
-
-    joined = mean, var, total, _ = sync.join(inputs.x, options, batch.group)
-    if total.is_cpu:  # on a GPU, asking would stall it; the update is skipped instead
-        running.correction(batch.rule, int(total))
-    y, tape = run.forward(inputs._replace(mean=mean, var=var), options, None, stage)
-    unbiased = batch.rule.unbiased
-    batch.update((mean, var), total / (total - 1).clamp(min=1) if unbiased else 1, total > unbiased)
-    return y, tape, joined
+    batch.count(inputs.x, options.axis)
+    if batch.synchronized:
+        return sync.compute(inputs, options, batch, stage)
+    return *batch.compute(run.plan_forward("forward", inputs, options, None, stage), inputs), None
 
 
 class Handover(NamedTuple):
@@ -126,7 +115,7 @@ def on_kernels(
 def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Options]:
     """The node's forward, for PyTorch's operations to go through."""
     if node.joined is not None:
-        raise UnsupportedError("SyncBatchNorm has no second derivative across processes")
+        raise UnsupportedError(sync.NO_SECOND_DERIVATIVE)
     call, stats = node.tape.call, torch.as_tensor(node.tape.stats)
     inputs = composite.as_in_forward(x, weight, node.bias, stats, call.problem.frozen)
     return inputs, Options(call.layout.axes[0], call.problem.eps, call.problem.activation)

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -92,6 +92,15 @@ def without_memory(kind: type, like: Tensor) -> Any:
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def current_stream(device: int) -> Hashable:
+    """`torch.cuda.current_stream` is this, and several microseconds of checks."""
+    return torch._C._cuda_getCurrentStream(device)
+
+
+def as_stream(found: Any) -> Any:
+    return torch.cuda.Stream(stream_id=found[0], device_index=found[1], device_type=found[2])
 
 
 def has_own_memory(tensor: Tensor) -> bool:

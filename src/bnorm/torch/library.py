@@ -45,7 +45,8 @@ def batch_norm(
     inputs = Inputs(x, weight, bias, mean, var, residual)
     options = Options(axis, eps, _activation(activation, parameter))
     try:
-        y, (_, _, stats, _) = run.forward(inputs, options)
+        y, tape = run.forward(inputs, options)
+        stats = tape.stats
     except UnsupportedError:
         if x.is_cpu:
             raise

@@ -1,17 +1,19 @@
 """Which way a call goes: to the kernels, through the registered operator, or by PyTorch's own."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bnorm import settings
 from bnorm.call import check
 from bnorm.call.run import record
 from bnorm.definition import activations, running
 from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import BadShapeError, BadValueError, UnsupportedError
-from bnorm.torch import composite, eager, internals, library, repeats
+from bnorm.torch import composite, contest, eager, gpu, internals, library, repeats, sync
 from bnorm.torch.batches import Batch, channels_of
 from bnorm.torch.fusion import pending
 from bnorm.torch.fusion.habits import Habit
@@ -84,6 +86,10 @@ def _indirectly(route: str, inputs: Inputs, options: Options, batch: Batch | Non
 
 
 def _directly(inputs: Inputs, options: Options, batch: Batch | None, habit: Habit | None) -> Tensor:
+    if batch is not None and batch.synchronized and not gpu.can_stage(inputs, options):
+        if habit is not None:
+            habit.begin(pending.NO_STAGES)
+        return sync.by_formulas(inputs, options, batch)
     try:
         if habit is None:
             return eager.forward(inputs, options, batch)
@@ -98,6 +104,23 @@ def _directly(inputs: Inputs, options: Options, batch: Batch | None, habit: Habi
 _outside_compiler = torch.compiler.disable(_directly)
 
 
+def _has_lost(inputs: Inputs, options: Options, batch: Batch | None, habit: Habit | None) -> bool:
+    """Whether PyTorch's operator measures faster. A layer that may fuse is timed with ReLU."""
+    x, residual = inputs.x, inputs.residual
+    if (batch is not None and batch.synchronized) or composite.adds_apart(x, residual):
+        return False
+    if x.layout != torch.strided or _choose(inputs, is_fused=False) != KERNELS:
+        return False
+    if habit is not None and options.activation is None:
+        options = options._replace(activation="relu")
+    stock = functools.partial(_indirectly, STOCK)
+    if not contest.why_stock(inputs, options, batch, normalize, stock):
+        return False
+    if habit is not None:
+        habit.begin("PyTorch's own operator was faster when autotuning timed it")
+    return True
+
+
 def normalize(
     inputs: Inputs, options: Options, batch: Batch | None, habit: Habit | None = None
 ) -> Tensor:
@@ -106,6 +129,10 @@ def normalize(
     is_compiling = _is_compiling()
     is_plain = type(x) is Tensor and type(weight) in _PLAIN and type(residual) in _PLAIN
     may_repeat = is_plain and not is_compiling and residual is None
+    if not (is_plain or is_compiling):
+        inputs = Inputs._make(map(pending.plain, inputs))
+    if not is_compiling and settings.current().autotune and _has_lost(inputs, options, batch, habit):
+        return _indirectly(STOCK, inputs, options, batch)
     if may_repeat and batch is not None:
         repeat = repeats.find(inputs, options, batch)
         if repeat is not None and not (internals.is_intercepted() or internals.is_profiling()):
@@ -113,8 +140,6 @@ def normalize(
             if habit is None:
                 return eager.forward(inputs, options, batch)
             return pending.normalize(inputs, options, batch, habit)
-    if not (is_plain or is_compiling):
-        inputs = Inputs._make(map(pending.plain, inputs))
     if residual is not None and composite.adds_apart(x, residual):
         z = normalize(inputs._replace(residual=None), options._replace(activation=None), batch)
         return composite.finish(z, residual, options.activation)
@@ -126,7 +151,7 @@ def normalize(
     elif batch.synchronized and is_compiling:
         return _outside_compiler(inputs, options, batch, None)
 
-    is_usual = is_plain and not is_compiling and x.is_cpu
+    is_usual = is_plain and not is_compiling and (x.is_cpu or x.is_cuda)
     if not is_usual or x.is_mkldnn or internals.is_intercepted():
         route = _choose(inputs, habit is not None and options.activation is None)
         if route != KERNELS:

@@ -6,11 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bnorm.call import stages
+from bnorm.call import check, stages
 from bnorm.call.run import Tape
-from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Options, Wanted
+from bnorm.definition import activations, running
+from bnorm.definition.operands import Grads, Inputs, Options, Sums, Wanted
+from bnorm.definition.statistics import INVSTD, MEAN, VAR
+from bnorm.errors import UnsupportedError
+from bnorm.torch import composite, gpu
+from bnorm.torch.batches import Batch
 from bnorm.torch.composite import Maybe
+
+NO_SECOND_DERIVATIVE = "SyncBatchNorm has no second derivative across processes"
 
 
 def spans_processes(group: Any) -> bool:
@@ -18,39 +24,116 @@ def spans_processes(group: Any) -> bool:
 
 
 class Joined(NamedTuple):
-    """The batches of all the processes as one. These are float64, and the same everywhere."""
-
-    mean: Tensor
-    var: Tensor  # biased
-    total: Tensor  # values in each channel
+    total: Tensor  # values in each channel, over all the processes
     group: Any
 
     def gradients(self, tape: Tape, x: Tensor, dy: Tensor, gate: Maybe, wanted: Wanted) -> Grads:
-        dbias, dweight = stages.gradient_sums(tape, x, dy, gate, wanted.gated)
-        # Even a process that needs no dx takes part, since the others cannot know that.
-        means = torch.stack([dbias, dweight])
-        dist.all_reduce(means, group=self.group)
-        means /= self.total.clamp(min=1)
-        given = means.numpy() if means.is_cpu else means
-        grads = stages.input_gradient(tape, x, dy, gate, wanted, given)
+        block = stages.gradient_sums(tape, x, dy, gate, wanted.gated)
         # The parameters' gradients stay local: DistributedDataParallel averages them.
+        sums, problem = torch.as_tensor(block), tape.call.problem
+        dtype = problem.weight if problem.bias in (None, problem.weight) else None
+        dbias, dweight = sums.to(getattr(torch, dtype or "float64"), copy=True)
+        # Even a process that needs no dx takes part, since the others cannot know that.
+        dist.all_reduce(sums, group=self.group)
+        joined = Sums(block, self.total.numpy() if sums.is_cpu else self.total)
+        grads = stages.input_gradient(tape, x, dy, gate, wanted, joined)
         needs = wanted.needs or ()
         return grads._replace(
             weight=dweight if "weight" in needs else None, bias=dbias if "bias" in needs else None
         )
 
 
-def join(x: Tensor, options: Options, group: Any) -> Joined:
-    tape = stages.moments(Inputs(x), Options(options.axis, options.eps))
-    stats = torch.as_tensor(tape.stats)
-    count = torch.full_like(stats[0], tape.call.problem.count)
-    mine = torch.stack([stats[statistics.MEAN], stats[statistics.VAR], count])
+def _gathered(stats: Tensor, count: int, group: Any) -> Tensor:
+    """Every process's mean, variance and count. The count travels in the place of invstd."""
+    stats[INVSTD].fill_(count)
+    mine = stats[: INVSTD + 1]
     everyones = mine.new_empty(dist.get_world_size(group), *mine.shape)
-    dist.all_gather(list(everyones.unbind()), mine, group)
+    if mine.is_cuda and "nccl" in dist.get_backend(group):  # a list would cost a copy for each
+        dist.all_gather_into_tensor(everyones, mine, group)
+    else:
+        dist.all_gather(list(everyones.unbind()), mine, group)
+    return everyones
 
+
+def _pool(stats: Tensor, everyones: Tensor, eps: float, batch: Batch) -> Tensor:
+    """As Triton's `follow_batch`: rewrite the moments, follow them, and return the count."""
     means, variances, counts = everyones.unbind(1)
-    total = counts.sum(0)
+    total = counts[:, :1].sum(0)
+    if total.is_cpu:  # on a GPU, asking would stall it; the update is skipped instead
+        running.correction(batch.rule, int(total.sum()))
     shares = counts / total.clamp(min=1)
     mean = (shares * means).sum(0)
     mean += (shares * (means - mean)).sum(0)
-    return Joined(mean, (shares * (variances + (means - mean) ** 2)).sum(0), total[0], group)
+    var = (shares * (variances + (means - mean) ** 2)).sum(0)
+    stats[MEAN], stats[VAR], stats[INVSTD] = mean, var, 1 / (var + eps).sqrt()
+    unbiased, count = batch.rule.unbiased, total.sum()
+    batch.update((mean, var), count / (count - 1).clamp(min=1) if unbiased else 1, count > unbiased)
+    return total
+
+
+def _refuse_misfit(inputs: Inputs, options: Options) -> None:
+    """The moments never see the residual, and they move the running statistics."""
+    x, residual = inputs.x, inputs.residual
+    if residual is not None and not (
+        isinstance(residual, Tensor)
+        and (residual.shape, residual.dtype, residual.device) == (x.shape, x.dtype, x.device)
+    ):
+        check.forward_call("forward", inputs, options)
+
+
+def compute(
+    inputs: Inputs, options: Options, batch: Batch, stage: str | None
+) -> tuple[Any, Tape, Joined]:
+    activation = activations.parse(options.activation)
+    _refuse_misfit(inputs, options)
+    tape = stages.moments(inputs._replace(residual=None), options._replace(activation=None))
+    stats, problem = torch.as_tensor(tape.stats), tape.call.problem
+    everyones = _gathered(stats, problem.count, batch.group)
+    follow = gpu.follower(tape, pools=True) if problem.channels else None
+    moves = batch.for_kernel() if follow else None
+    if follow and (moves is not None or batch.mean is None):
+        follow(problem, tape.stats, moves, everyones, total := stats.new_empty(1))
+    else:
+        total = _pool(stats, everyones, problem.eps, batch)
+
+    y = None
+    if stage != "moments":
+        y = stages.apply(tape, inputs.x, inputs.residual, activation)[0]
+        tape = stages.followed_by(tape, activation, inputs.residual is not None)
+    return y, tape, Joined(total, batch.group)
+
+
+class _ByFormulas(torch.autograd.Function):
+    """x has its channels last."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, eps: float, batch: Batch) -> Tensor:
+        wide = composite.wide(x)
+        mean, var = composite.moments(wide)
+        stats = torch.stack([mean, var, var])
+        everyones = _gathered(stats, x.shape[:-1].numel(), batch.group)
+        ctx.joined = Joined(_pool(stats, everyones, eps, batch), batch.group)
+        ctx.save_for_backward(x, weight, stats)
+        return composite.affine((wide - stats[MEAN]) * stats[INVSTD], weight, bias).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(NO_SECOND_DERIVATIVE)
+        (x, weight, stats), (total, group) = ctx.saved_tensors, ctx.joined
+        xhat, g = (composite.wide(x) - stats[MEAN]) * stats[INVSTD], composite.wide(dy)
+        dbias, dweight = composite.channel_sum(g), composite.channel_sum(g * xhat)
+        dist.all_reduce(sums := torch.stack([dbias, dweight]), group=group)
+        centred = g - (sums[0] + xhat * sums[1]) / total
+        grads = composite.affine(centred * stats[INVSTD], weight, None), dweight, dbias, None, None
+        pairs = zip(grads, ctx.needs_input_grad, strict=True)
+        return tuple(grad if is_needed else None for grad, is_needed in pairs)
+
+
+def by_formulas(inputs: Inputs, options: Options, batch: Batch) -> Tensor:
+    """Where no back end has the stages: float64 on a GPU, or any type without Triton."""
+    x, weight, bias, _, _, residual = inputs
+    eps, axis = check.forward_call("forward", inputs, options).problem.eps, options.axis
+    batch.count(x, axis)
+    z = _ByFormulas.apply(x.movedim(axis, -1), weight, bias, eps, batch)
+    return composite.finish(z.movedim(-1, axis), residual, options.activation)

@@ -1,8 +1,8 @@
 """cuDNN's batch-normalization calls, by ctypes."""
 
+import contextlib
 import ctypes
 import sys
-import threading
 import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_double, c_int, c_size_t, c_void_p
@@ -38,7 +38,6 @@ SIGNATURES: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "cudnnGetVersion": (c_size_t, ()),
     "cudnnGetErrorString": (c_char_p, (c_int,)),
     "cudnnCreate": (c_int, (_P,)),
-    "cudnnDestroy": (c_int, (_P,)),
     "cudnnSetStream": (c_int, (_P, _P)),
     "cudnnCreateTensorDescriptor": (c_int, (_P,)),
     "cudnnDestroyTensorDescriptor": (c_int, (_P,)),
@@ -56,7 +55,7 @@ Version = tuple[int, int, int]
 
 
 class Handle(c_void_p):
-    """One of cuDNN's objects. It is destroyed when Python lets go of it."""
+    """One of cuDNN's objects."""
 
 
 def _version(number: int) -> Version:
@@ -71,8 +70,9 @@ class Binding:
             name: loader.declare(dll, name, *kinds) for name, kinds in SIGNATURES.items()
         }
         self.version = _version(self._functions["cudnnGetVersion"]())
-        # A handle belongs to one device, and must not be used by two threads at once.
-        self._local = threading.local()
+        # A handle belongs to one device, and must not be used by two threads at once. None is ever
+        # destroyed, since that waits for the device.
+        self._idle: dict[str, list[Handle]] = {}
 
     def call(self, name: str, *arguments: object) -> None:
         if status := self._functions[name](*arguments):
@@ -84,27 +84,31 @@ class Binding:
                 message += ": there is no NVIDIA driver, or it is too old for this cuDNN"
             raise Error(message)
 
-    def _create(self, kind: str) -> Handle:
-        handle = Handle()
-        self.call(f"cudnnCreate{kind}", byref(handle))
-        weakref.finalize(
-            handle, self._functions[f"cudnnDestroy{kind}"], handle.value
-        ).atexit = False
+    def _descriptor(self) -> Handle:
+        self.call("cudnnCreateTensorDescriptor", byref(handle := Handle()))
+        destroy = self._functions["cudnnDestroyTensorDescriptor"]
+        weakref.finalize(handle, destroy, handle.value).atexit = False
         return handle
 
-    def handle(self, device: str, stream: int) -> Handle:
-        """This thread's handle, set to the stream. The device must be the current one."""
-        handles = self._local.__dict__
-        if device not in handles:
-            handles[device] = self._create("")
-        self.call("cudnnSetStream", handles[device], stream)
-        return handles[device]
+    @contextlib.contextmanager
+    def handle(self, device: str, stream: int) -> Iterator[Handle]:
+        """A handle that no other thread has, set to the stream. The device must be current."""
+        idle = self._idle.setdefault(device, [])
+        try:
+            handle = idle.pop()
+        except IndexError:
+            self.call("cudnnCreate", byref(handle := Handle()))
+        try:
+            self.call("cudnnSetStream", handle, stream)
+            yield handle
+        finally:
+            idle.append(handle)
 
     def descriptors(
         self, order: int, dtype: str, dims: tuple[int, ...], mode: int
     ) -> tuple[Handle, Handle]:
         """Of the tensors, and of the per-channel arrays."""
-        tensor, per_channel = self._create("TensorDescriptor"), self._create("TensorDescriptor")
+        tensor, per_channel = self._descriptor(), self._descriptor()
         self.call("cudnnSetTensor4dDescriptor", tensor, order, DTYPES[dtype], *dims)
         self.call("cudnnDeriveBNTensorDescriptor", per_channel, tensor, mode)
         return tensor, per_channel
@@ -137,5 +141,5 @@ def _open(path: Path | str) -> Binding:
 
 def load() -> Binding:
     return loader.first_usable(
-        _candidates(), _open, "cuDNN is not installed; install bnorm's cuda extra"
+        _candidates(), _open, "cuDNN is not installed; it comes with a CUDA build of PyTorch"
     )

@@ -36,8 +36,8 @@ class _Prepared:
 
     def _call(self, name: str, *arguments: object) -> None:
         device = self.problem.device
-        handle = self.cudnn.handle(device, self.library.stream(device))
-        self.cudnn.call(f"cudnnBatchNormalization{name}", handle, self.mode, *arguments)
+        with self.cudnn.handle(device, self.library.stream(device)) as handle:
+            self.cudnn.call(f"cudnnBatchNormalization{name}", handle, self.mode, *arguments)
 
     def forward(self, inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
         problem, library = self.problem, self.library

@@ -10,6 +10,7 @@ from bnorm.definition.problem import Problem
 # Past these, cuDNN has answered NOT_SUPPORTED to PyTorch's and Paddle's users.
 _MOST_BATCH_TRAINING, _MOST_BATCH_INFERENCE = 880_801, 65_535
 _MOST_VALUES = 2**31 - 2
+# Paddle leaves cuDNN here.
 _MOST_BATCH_PER_ACTIVATION = 10_240
 
 
@@ -50,6 +51,12 @@ def objections(problem: Problem, version: api.Version) -> list[str]:
         found.append(
             f"the batch is {batch}; it takes up to {most} "
             f"with {'stored' if problem.frozen else 'batch'} statistics"
+        )
+    trains_a_matrix = shape(problem).dims[2] == 1 and not problem.frozen
+    if trains_a_matrix and batch >= _MOST_BATCH_PER_ACTIVATION and problem.dtype != "float64":
+        found.append(
+            f"x is a matrix of {batch} rows; it trains on fewer than "
+            f"{_MOST_BATCH_PER_ACTIVATION}, except in float64, which nothing else serves"
         )
     if problem.size > _MOST_VALUES:
         found.append(f"x has {problem.size} values; it takes fewer than {_MOST_VALUES + 1}")

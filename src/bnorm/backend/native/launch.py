@@ -165,7 +165,8 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
             with_scratch(addresses)
 
     def backward(given: Upstream, out: Grads) -> None:
-        x, dy, residual, stats, _, means = given
+        x, dy, residual, stats, _, joined = given
+        means = None if joined is None else joined.means
         dx, dweight, dbias, dresidual = out
         addresses = (
             at(x) or no_memory(),

@@ -2,14 +2,25 @@
 
 import importlib.util
 import os
+from typing import TYPE_CHECKING
 
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, NotInstalledError, Support
 from bnorm.definition.problem import Problem
 
+if TYPE_CHECKING:
+    from bnorm.backend.triton.binding import Compiler
+    from bnorm.backend.triton.launch import Follower
+
 
 def _is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+
+
+def _compiler(library: Library, device: str) -> "Compiler":
+    from bnorm.backend.triton import binding
+
+    return (binding.Interpreter if _is_interpreted() else binding.Compiler)(library, device)
 
 
 class Triton(Backend):
@@ -33,7 +44,12 @@ class Triton(Backend):
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         from bnorm.backend.triton import launch
 
-        return launch.prepare(problem, library, _is_interpreted())
+        return launch.prepare(problem, library, _compiler(library, problem.device))
+
+    def follower(self, library: Library, device: str, pools: bool) -> "Follower":
+        from bnorm.backend.triton import launch
+
+        return launch.Follower(_compiler(library, device), pools)
 
 
 BACKEND = Triton()

@@ -1,176 +1,212 @@
-"""Cut a problem into programs, and queue the Triton kernels on the caller's stream."""
+"""Which kernels a problem takes, queued on the caller's stream. Nothing waits for the device."""
 
-import contextlib
+import functools
 import struct
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-import triton
+from typing import Any, Self
 
 from bnorm.arrays import Array, Library
-from bnorm.arrays.torch_tensors import TORCH
+from bnorm.arrays.base import ITEMSIZES
 from bnorm.backend.base import Kernel
-from bnorm.backend.triton.kernels import activations, backward, forward
-from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Upstream
-from bnorm.definition.problem import Problem
+from bnorm.backend.triton import grids
+from bnorm.backend.triton.binding import ALIGNMENT, Compiler, Launch
+from bnorm.backend.triton.kernels import activations, backward, forward, running
+from bnorm.definition.activations import TABLE
+from bnorm.definition.operands import Grads, Inputs, Running, Upstream
+from bnorm.definition.problem import GRADIENTS, Problem
 
-# These follow from the cards' published limits, and have not been tuned on one. A tile gives each
-# of 256 threads eight values, whose two float64 sums take 32 registers.
-_TILE = 2048
-# No fused operations but those that are written, so forward and backward round alike at a kink.
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
-_WIDEST_COLUMNS = 64
-# About eight programs for each multiprocessor of the largest cards, however few the channels.
-_PROGRAMS = 1024
+_TENSORS = ("x", "dy", "residual", "y", "kept_z", "kept_g", "dx", "dresidual")
+_BUFFERS = {"running_mean": "float32", "running_var": "float32", "counter": "int64"}
+_CHANNELS = 8  # for each program of a kernel that only adds the splits' sums
 
 
-class Grid(NamedTuple):
-    """The arguments that every tiled kernel takes. They depend on the shape alone."""
-
-    outer: int
-    channels: int
-    inner: int
-    stride: int
-    pieces: int
-    tiles: int
-    splits: int
-    PLANAR: bool
-    ROWS: int
-    COLUMNS: int
-
-    @property
-    def programs(self) -> int:
-        return self.splits * (self.channels if self.PLANAR else -(-self.channels // self.COLUMNS))
+@functools.lru_cache(maxsize=256)
+def _bits(value: float) -> int:
+    return struct.unpack("q", struct.pack("d", value))[0]
 
 
-def grid(outer: int, channels: int, inner: int) -> Grid:
-    planar = inner > 1
-    width = triton.next_power_of_2(inner if planar else channels)
-    height = triton.next_power_of_2(outer)
-    # A plane is cut into pieces of 256, so that little of the last one is wasted.
-    columns = min(width, max(256, _TILE // height) if planar else _WIDEST_COLUMNS)
-    tile_rows = min(height, _TILE // columns)
-    pieces = triton.cdiv(inner, columns) if planar else 1
-    tiles = triton.cdiv(outer, tile_rows) * pieces
-    groups = channels if planar else triton.cdiv(channels, columns)
-    splits = min(triton.cdiv(tiles, 4), triton.cdiv(_PROGRAMS, groups))
-    return Grid(
-        outer, channels, inner, channels * inner, pieces, tiles, splits, planar, tile_rows, columns
-    )
-
-
-def _tensor(array: Array) -> Any:
-    if array is None or isinstance(array, torch.Tensor):
-        return array if array is None else array.data
-    return TORCH.adopt(array) if type(array) is np.ndarray else torch.from_dlpack(array)
-
-
-def queue(kernel: Any, programs: int, *arrays: Array, **scalars: Any) -> None:
-    kernel[(programs,)](*map(_tensor, arrays), **scalars, **OPTIONS)
+def _update(compiler: Compiler, given: Running | None, other: Any) -> tuple[Any, ...]:
+    """The kernels' arguments from `running_mean` to `unbiased`."""
+    unused = compiler.unused(other)
+    if given is None:
+        return unused, unused, unused, 0, 0, 0, 0
+    mean, var, counter, dtype, share, unbiased, _ = given
+    at, has_counter = compiler.at, counter is not None
+    buffers = at(mean), at(var), at(counter) if has_counter else unused
+    share_bits = _bits(-1.0 if share is None else share)
+    return *buffers, running.KINDS[dtype], int(has_counter), share_bits, int(unbiased)
 
 
 class _Prepared:
-    def __init__(self, problem: Problem, library: Library, interpreted: bool) -> None:
-        self.problem, self.library, self.interpreted = problem, library, interpreted
-        self.grid = grid(*problem.shape)
-        self.tiled = self.grid._asdict()
+    """Everything is compiled at once, so that a failure falls back, and a new batch finds it."""
+
+    def __init__(self, problem: Problem, library: Library, compiler: Compiler, vector: int) -> None:
+        self.problem, self.library, self.compiler = problem, library, compiler
+        self.grid = grid = grids.grid(*problem.shape, vector)
         name, parameter = problem.activation or ("identity", 0.0)
-        self.activated = self.tiled | {
-            "ACTIVATION": getattr(activations, name),
-            "parameter": parameter,
-        }
-        splits = triton.next_power_of_2(self.grid.splits)
-        width = min(triton.next_power_of_2(problem.channels), max(_TILE // splits, 1))
-        self.mergers = triton.cdiv(problem.channels, width)
-        self.merged = {"channels": problem.channels, "count": problem.count}
-        self.merged |= {"splits": self.grid.splits, "SPLITS": splits, "CHANNELS": width}
+        self.bound = grid._asdict() | {"ACTIVATION": getattr(activations, name)}
+        self.bound |= {"parameter": parameter, "CHANNELS": _CHANNELS}
+        self.arrays: dict[str, str | None] = {"x": problem.dtype, "stats": "float64"}
+        self._compile()
 
-    def _block(self, height: int) -> Array:
-        return self.library.block(height, self.problem.channels, self.problem.device)
+    def _compile(self) -> None:
+        raise NotImplementedError
 
-    @contextlib.contextmanager
-    def _callers_stream(self) -> Iterator[None]:
-        """Triton launches on PyTorch's current device and stream, so make those the caller's."""
-        device = self.problem.device
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.library.on_device(device))
-            if self.interpreted:
-                stack.enter_context(np.errstate(all="ignore"))
-            elif self.library is not TORCH:
-                stack.enter_context(TORCH.on_device(device))
-                address = self.library.stream(device)
-                stream = (
-                    torch.cuda.ExternalStream(address) if address else torch.cuda.default_stream()
-                )
-                stack.enter_context(torch.cuda.stream(stream))
-            yield
+    def _bind(self, kernel: Any, **arrays: str | None) -> Launch:
+        grid, arrays = self.grid, self.arrays | arrays
+        if "PLANAR" not in kernel.arg_names:
+            programs = grids.divide_up(grid.channels, _CHANNELS)
+            return self.compiler.bind(kernel, programs, arrays, (), self.bound)
+        aligned = _TENSORS if grid.VEC > 1 else ()
+        return self.compiler.bind(kernel, grid.programs, arrays, aligned, self.bound)
 
-    def forward(self, inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
-        problem, programs = self.problem, self.grid.programs
-        x, *per_channel, residual = inputs
-        with self._callers_stream():
-            stats, partial = self._block(statistics.ROWS) if stats is None else stats, None
-            if not problem.frozen:
-                partial = self._block(2 * self.grid.splits)
-                queue(forward.moment_sums, programs, x, partial, **self.tiled)
-            (eps_bits,) = struct.unpack("q", struct.pack("d", problem.eps))
-            queue(
-                forward.fill_stats,
-                self.mergers,
-                x,
-                partial,
-                *per_channel,
-                stats,
-                **self.merged,
-                inner=problem.inner,
-                eps_bits=eps_bits,
+    def _block(self, rows: int) -> Array:
+        return self.library.block(rows, self.problem.channels, self.problem.device)
+
+    @functools.cached_property
+    def _unaligned(self) -> Self:
+        return type(self)(self.problem, self.library, self.compiler, 1)
+
+
+class _Forward(_Prepared):
+    def _compile(self) -> None:
+        problem, dtype = self.problem, self.problem.dtype
+        self._merges = problem.stage != "moments" and (problem.frozen or self.grid.merges)
+        self.bound |= {"merges": int(self._merges), "eps_bits": _bits(problem.eps)}
+        self.bound |= {"eps_is_tiny": int(problem.eps < 1e-20)}
+        self.bound |= {"inner": problem.inner, "count": problem.count}
+        self.arrays |= {"weight": problem.weight, "bias": problem.bias, "partial": "float64"}
+        self.arrays |= {"given_mean": problem.mean, "given_var": problem.var, **_BUFFERS}
+        if not problem.frozen:
+            self._moment_sums = self._bind(forward.moment_sums)
+        if problem.stage == "moments" or not problem.frozen:
+            self._fill_stats = self._bind(forward.fill_stats)
+        if problem.stage != "moments":
+            self._apply = self._bind(
+                forward.apply,
+                residual=dtype if problem.residual else None,
+                y=dtype,
+                kept_z=dtype if problem.stage == "apply" else None,
+                stats=None if problem.op == "infer" else "float64",
             )
-            if y is not None:
-                queue(forward.apply, programs, x, residual, y, z, stats, **self.activated)
 
-    def backward(self, given: Upstream, out: Grads) -> None:
-        problem, programs, adds = self.problem, self.grid.programs, self.problem.accumulate
-        dx, dweight, dbias, dresidual = out
-        inputs, stats, means = given[:4], given.stats, given.means
-        options = self.activated | {"GATED": problem.gated}
-        with self._callers_stream():
-            if problem.needs_gradient_sums:
-                partial, own_means = self._block(2 * self.grid.splits), self._block(2)
-                queue(backward.gradient_sums, programs, *inputs, partial, **options)
-                queue(
-                    backward.parameter_gradients,
-                    self.mergers,
-                    partial,
-                    stats,
-                    dweight,
-                    dbias,
-                    own_means,
-                    **self.merged,
-                    ADD_WEIGHT="weight" in adds,
-                    ADD_BIAS="bias" in adds,
-                )
-                means = own_means if means is None and not problem.frozen else means
-            if dx is not None or dresidual is not None:
-                queue(
-                    backward.input_gradient,
-                    programs,
-                    *inputs,
-                    means,
-                    dx,
-                    dresidual,
-                    **options,
-                    ADD_X="x" in adds,
-                    ADD_RESIDUAL="residual" in adds,
-                )
+    def __call__(
+        self, inputs: Inputs, y: Array, z: Array, stats: Array, moves: Running | None = None
+    ) -> None:
+        compiler, at = self.compiler, self.compiler.at
+        if not compiler.is_current():
+            with compiler.made_current():
+                return self(inputs, y, z, stats, moves)
+        x, weight, bias, mean, var, residual = map(at, inputs)
+        tensors = x, residual, at(y), at(z)
+        if self.grid.VEC > 1 and not compiler.is_aligned(*tensors):
+            return self._unaligned(inputs, y, z, stats, moves)
+
+        stream, block = compiler.stream(), at(stats)
+        update = _update(compiler, moves, x)
+        sums = update[0]
+        if mean is None:
+            partial = self._block(2 * self.grid.splits)
+            sums = at(partial)
+            self._moment_sums(stream, x, sums, update[2], update[4])
+        rest = weight, bias, mean, var, block, sums, *update
+        if not self._merges:
+            self._fill_stats(stream, x, *rest)
+        if y is not None:
+            self._apply(stream, *tensors, *rest)
 
 
-def prepare(problem: Problem, library: Library, interpreted: bool) -> Kernel:
-    prepared = _Prepared(problem, library, interpreted)
+class _Backward(_Prepared):
+    def _compile(self) -> None:
+        problem, dtype, needs = self.problem, self.problem.dtype, self.problem.needs
+        activation, adds = problem.activation_name, problem.accumulate
+        self._sums, self._maps = problem.needs_gradient_sums, bool(needs & {"x", "residual"})
+        self._merges = self._sums and self._maps and self.grid.merges
+        # If the first pass writes g, the second reads that in place of dy and the gate. g must
+        # survive being stored, as it does if it is dy or 0.
+        is_exact = dtype == "float32" or (activation and TABLE[activation].gradient_from_y)
+        self._keeps_g = bool(
+            self._sums and activation and is_exact and {"x", "residual"} <= needs - adds
+        )
+        self.bound |= {f"ADD_{name.upper()}": name in adds for name in GRADIENTS}
+        self.bound |= {"merges": int(self._merges), "GATED": problem.gated}
+        self.bound |= {"CENTRED": "x" in needs and not problem.frozen}
+        self.arrays |= {"dy": dtype, "residual": dtype if problem.residual and activation else None}
+        self.arrays |= {"dweight": problem.weight, "dbias": problem.bias, "partial": "float64"}
+        if self._sums:
+            kept_g = dtype if self._keeps_g else None
+            self._gradient_sums = self._bind(backward.gradient_sums, kept_g=kept_g)
+            sums = "float64" if self._maps else None
+            self._parameter_gradients = self._bind(backward.parameter_gradients, sums=sums)
+        if self._keeps_g:
+            self.bound |= {"ACTIVATION": activations.identity, "GATED": False}
+            self.arrays["residual"] = None
+        if self._maps:
+            is_joined = problem.stage == "input"
+            self._input_gradient = self._bind(
+                backward.input_gradient,
+                dx=dtype if "x" in needs else None,
+                dresidual=dtype if "residual" in needs and not self._keeps_g else None,
+                sums="float64" if self._sums or is_joined else None,
+                joined_count="float64" if is_joined else None,
+            )
+
+    def __call__(self, given: Upstream, out: Grads) -> None:
+        compiler, at = self.compiler, self.compiler.at
+        if not compiler.is_current():
+            with compiler.made_current():
+                return self(given, out)
+        x, dy, residual = map(at, given[:3])
+        dx, dweight, dbias, dresidual = map(at, out)
+        if self.grid.VEC > 1 and not compiler.is_aligned(x, dy, residual, dx, dresidual):
+            return self._unaligned(given, out)
+
+        stream, stats, sums, count = compiler.stream(), at(given.stats), None, None
+        if given.joined is not None:
+            sums, count = map(at, given.joined)
+        if self._sums:
+            partial = self._block(2 * self.grid.splits)
+            sums, kept_g = at(partial), dresidual if self._keeps_g else None
+            self._gradient_sums(stream, x, dy, residual, kept_g, stats, sums)
+            if not self._merges:
+                merged = self._block(2) if self._maps else None
+                of_splits, sums = sums, at(merged)
+                self._parameter_gradients(stream, of_splits, sums, dweight, dbias)
+        if self._keeps_g:
+            dy, residual, dresidual = dresidual, None, None
+        if self._maps:
+            tensors = x, dy, residual, dx, dresidual
+            self._input_gradient(stream, *tensors, dweight, dbias, stats, sums, count)
+
+
+def prepare(problem: Problem, library: Library, compiler: Compiler) -> Kernel:
+    kind = _Backward if problem.op == "backward" else _Forward
+    prepared: Any = kind(problem, library, compiler, ALIGNMENT // ITEMSIZES[problem.dtype])
     cut = prepared.grid
-    description = f"{cut.programs} programs on {cut.ROWS} x {cut.COLUMNS} tiles"
-    if interpreted:
-        description += ", interpreted"
-    return Kernel(prepared.forward, prepared.backward, description)
+    description = f"{cut.programs} programs, {cut.ROWS} x {cut.COLUMNS} tiles, {cut.VEC} to a load"
+    return Kernel(prepared, prepared, description, updating=None if problem.frozen else prepared)
+
+
+class Follower:
+    """The running update as a launch of its own, after the pooling of `gathered` if it is given."""
+
+    def __init__(self, compiler: Compiler, pools: bool) -> None:
+        pooled = dict.fromkeys(("gathered", "joined_count"), "float64" if pools else None)
+        arrays = {"stats": "float64", **_BUFFERS, **pooled}
+        self._compiler, self._launch = compiler, compiler.bind(running.follow_batch, 1, arrays, (), {})
+
+    def __call__(
+        self,
+        problem: Problem,
+        stats: Array,
+        moves: Running | None,
+        gathered: Array = None,
+        joined_count: Array = None,
+    ) -> None:
+        compiler = self._compiler
+        block, skips = compiler.at(stats), moves is not None and moves.skip_nonfinite
+        arguments = block, compiler.at(gathered), compiler.at(joined_count)
+        sizes = problem.channels, problem.count, 0 if gathered is None else len(gathered)
+        update = _update(compiler, moves, block)
+        with compiler.made_current():
+            stream = compiler.stream()
+            self._launch(stream, *arguments, *update, int(skips), *sizes, _bits(problem.eps))

@@ -26,7 +26,8 @@ class Guess:
         self.is_checked = False  # whether the inputs were once seen to hold the same values at use
 
     def expected(self) -> Use:
-        return self.use if model_calls >= self.trusted_from or self.streak >= _STREAK else VALUES
+        is_settled = model_calls >= self.trusted_from or self.streak >= _STREAK
+        return self.use if is_settled and self.is_checked else VALUES
 
     def saw(self, use: Use) -> None:
         if use is self.use and use is not VALUES and self.streak >= _STREAK:

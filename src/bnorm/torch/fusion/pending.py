@@ -14,14 +14,14 @@ from bnorm.call import run, stages
 from bnorm.definition import activations
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Inputs, Options
-from bnorm.errors import UnsupportedError
-from bnorm.torch import eager, internals
+from bnorm.torch import eager, gpu, internals
 from bnorm.torch.batches import Batch
 from bnorm.torch.fusion import nodes, recompute, spellings, tensors
 from bnorm.torch.fusion.habits import ADD, ANOTHER_LAYER, VALUES, Habit
 from bnorm.torch.fusion.recipes import Recipe
 from bnorm.torch.fusion.tensors import Filled, Open, Pending, Watched
 
+NO_STAGES = "no back end for its device and type can run the stages apart"
 _UNSEEN = "its output was not used, or went straight to TorchScript or an autograd function"
 _is_traced, _in_inference_mode = torch.compiler.is_dynamo_compiling, torch.is_inference_mode_enabled
 
@@ -44,12 +44,7 @@ def _against_waiting(
         return "under inference_mode a change to its input would go unnoticed; use no_grad"
     if not (is_dense(x) and x.numel()):
         return "its input is empty, sparse or in an unusual order"
-    if not x.is_cpu:
-        try:
-            run.plan_forward("forward", inputs, options, stage="moments")
-        except UnsupportedError:
-            return "no back end for its device and type can run the stages apart"
-    return None
+    return None if gpu.can_stage(inputs, options) else NO_STAGES
 
 
 def _with_own_options(
@@ -107,7 +102,7 @@ def _is_fresh(z: Any, in_place: bool) -> bool:
     """Whether z is still what its recipe says, and may be the subject of a fused operation."""
     if not isinstance(z, Open) or z.recipe.is_used or internals.version(z):
         return False
-    if z.requires_grad and not torch.is_grad_enabled():
+    if (z.requires_grad and not torch.is_grad_enabled()) or z.recipe.has_left_its_stream():
         return False
     return not in_place or _is_private(z)
 

@@ -6,7 +6,7 @@ from bnorm.call import stages
 from bnorm.call.run import Tape
 from bnorm.definition.activations import Activation
 from bnorm.errors import InputChangedError
-from bnorm.torch import composite, eager, internals
+from bnorm.torch import composite, eager, gpu, internals
 from bnorm.torch.composite import Maybe
 from bnorm.torch.fusion.habits import Habit
 from bnorm.torch.fusion.nodes import Link
@@ -26,6 +26,7 @@ class Recipe:
         "residual",
         "source",
         "stamp",
+        "stream",
         "x",
     )
 
@@ -33,7 +34,7 @@ class Recipe:
         self.habit, self.link, self.x, self.residual = habit, link, x, residual
         self.guess = habit.after_norm if residual is None else habit.after_add
         self.keeps_x = keeps_x  # whether the BatchNorm's node does
-        self.stamp = self._versions()
+        self.stamp, self.stream = self._versions(), gpu.stream_of(x)
         self.is_used = False
         self.source: Source | None = None  # only under `recompute=True`
         # The activation that was expected, its result, and the tape of the kernel that made it.
@@ -42,6 +43,9 @@ class Recipe:
     def _versions(self) -> tuple[int, int]:
         residual = self.residual
         return internals.version(self.x), 0 if residual is None else internals.version(residual)
+
+    def has_left_its_stream(self) -> bool:
+        return self.stream is not None and self.stream != gpu.stream_of(self.x)
 
     @property
     def needs_gate(self) -> bool:
@@ -70,6 +74,8 @@ class Recipe:
         if self._versions() != self.stamp:
             habit.inputs_change = True
         elif not (guess.is_checked or habit.inputs_change):
+            if gpu.is_capturing(values):
+                return False
             # A write through `.data` or NumPy leaves the version alone, so compare the values once.
             habit.inputs_change, guess.is_checked = (
                 not composite.is_same(self.make()[0], values),

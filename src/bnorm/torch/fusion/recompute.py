@@ -7,6 +7,7 @@ and know a result by its storage, so a view of one counts too.
 import contextlib
 import threading
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from bnorm import settings
 from bnorm.call.run import Tape
 from bnorm.definition.activations import Activation
-from bnorm.torch import composite, internals
+from bnorm.torch import composite, gpu, internals
 from bnorm.torch.composite import Maybe
 from bnorm.torch.fusion.habits import Habit
 from bnorm.torch.fusion.saved import Delegated, Kept, Maker, Remade
@@ -28,6 +29,7 @@ _LONGEST_CHAIN = 8
 class _Result(NamedTuple):
     maker: Maker
     dtype: torch.dtype
+    stream: Hashable
     habit: Habit
     first: Maybe  # on a layer's first call, a copy of the values as they were made
 
@@ -74,6 +76,8 @@ class _Scope:
         result = self._results.get(tensor.untyped_storage())
         if result is None or internals.version(tensor) or tensor.dtype != result.dtype:
             return None
+        if result.stream != gpu.stream_of(tensor):  # backward would make it there, unordered
+            return None
         habit, remade = result.habit, Remade(result.maker, tensor)
         if result.first is not None and habit.keeps_values is not False:
             # A write through `.data` or NumPy leaves the version alone, so compare the values once.
@@ -98,9 +102,11 @@ class _Scope:
         return saved() if saved and description == _description(tensor) else None
 
     def note(self, result: Tensor, maker: Maker, habit: Habit) -> None:
-        if maker.depth <= _LONGEST_CHAIN:
-            first = result.detach().clone() if habit.keeps_values is None else None
-            self._results[result.untyped_storage()] = _Result(maker, result.dtype, habit, first)
+        is_first = habit.keeps_values is None
+        if maker.depth <= _LONGEST_CHAIN and not (is_first and gpu.is_capturing(result)):
+            first, stream = result.detach().clone() if is_first else None, gpu.stream_of(result)
+            noted = _Result(maker, result.dtype, stream, habit, first)
+            self._results[result.untyped_storage()] = noted
             self._noted.append(habit)
 
 

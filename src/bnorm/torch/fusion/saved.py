@@ -6,7 +6,7 @@ from torch import Tensor
 
 from bnorm import settings
 from bnorm.call import stages
-from bnorm.call.run import Tape
+from bnorm.call.run import Tape, as_in_forward
 from bnorm.definition.activations import Activation
 from bnorm.errors import InputChangedError
 from bnorm.torch import internals
@@ -66,7 +66,7 @@ class Maker:
 
     def get(self) -> Tensor:
         if self._value is None:
-            with settings.changed(reuse_mb=0), internals.unobserved():
+            with as_in_forward(self._tape), settings.changed(reuse_mb=0), internals.unobserved():
                 self._value = self._make()
         return self._value
 

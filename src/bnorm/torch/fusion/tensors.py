@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnorm.torch import internals
+from bnorm.torch import gpu, internals
 from bnorm.torch.fusion import nodes
 from bnorm.torch.fusion.habits import VALUES
 from bnorm.torch.fusion.recipes import Recipe
@@ -93,6 +93,10 @@ def _give_up(z: Any, user: str) -> Recipe:
 
 
 def _values(recipe: Recipe) -> Tensor:
+    if recipe.has_left_its_stream():
+        recipe.habit.inputs_change = True  # so it computes at once from now on
+        with gpu.back_on(recipe.stream, recipe.x):
+            return recipe.make()[0]
     values = recipe.make()[0]
     if recipe.source is not None:
         recipe.source.made(values, None)

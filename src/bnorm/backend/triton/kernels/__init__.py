@@ -1,10 +1,10 @@
 """The four stages as Triton kernels: moments, apply, gradient sums, input gradient.
 
-The tensor is seen as a matrix of `outer` rows. A program takes one group of channels (a single
-channel's planes, or `COLUMNS` adjacent channels) and one split of that group's tiles. Sums are
-float64, about a value of the channel itself, and the splits' sums are added in a fixed order: no
-atomics, so results are deterministic. Everything else is float32, as in the native kernels.
+A program takes one group of channels (a single channel's planes, or `COLUMNS` adjacent channels)
+and one split of that group's tiles. Its main loop is float32, over a bounded number of tiles. It
+leaves two float64 sums for each channel, which the next kernel adds in a fixed order. There are no
+atomics, so results are deterministic, and no state between calls, so any stream or graph may run.
 
-`forward` and `backward` hold the kernels, `activations` their formulas, and `tiles` and `sums` the
-parts that both use.
+`forward` and `backward` hold the kernels, `running` the update, `activations` the formulas, and
+`tiles`, `sums` and `channels` the parts that they share. Names in capitals are fixed at compilation.
 """

@@ -3,27 +3,16 @@
 import triton
 import triton.language as tl
 
-from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums
-from bnorm.backend.triton.kernels.tiles import (
-    INVSTD,
-    MEAN,
-    affine,
-    before_activation,
-    load,
-    locate,
-    put,
-    stat,
-    this_program,
-)
+from bnorm.backend.triton.kernels.channels import from_block
+from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, total
+from bnorm.backend.triton.kernels.tiles import advance, before_activation, begin, load, locate, put
 
 
 @triton.jit
 def _upstream(
     x: tl.tensor,
     dy: tl.tensor,
-    centre: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
+    affine: tl.tensor,
     residual: tl.tensor,
     index: tl.tensor,
     mask: tl.tensor,
@@ -31,13 +20,13 @@ def _upstream(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tl.tensor:
-    """g, the gradient at the activation's input. It is 0 outside the mask."""
+    """g, the gradient at the activation's input."""
     if GATED:
         z = load(residual, index, mask)
     else:
-        z = before_activation(x, centre, scale, shift, residual, index, mask)
+        z = before_activation(x, affine, residual, index, mask)
     _, g = ACTIVATION(z, load(dy, index, mask), parameter)
-    return tl.where(mask, g, 0.0)
+    return g
 
 
 @triton.jit
@@ -45,70 +34,66 @@ def gradient_sums(
     x: tl.tensor,
     dy: tl.tensor,
     residual: tl.tensor,
+    kept_g: tl.tensor,
     stats: tl.tensor,
     partial: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
     channels: tl.tensor,
-    inner: tl.tensor,
-    stride: tl.tensor,
-    pieces: tl.tensor,
-    tiles: tl.tensor,
+    width: tl.tensor,
     splits: tl.tensor,
     PLANAR: tl.constexpr,
+    VEC: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    """The sums of g and g * (x - mean)."""
-    split, group, channel = this_program(channels, splits, PLANAR, COLUMNS)
-    centre, scale, shift = affine(stats, channels, channel)
-    mean = stat(stats, MEAN, channels, channel)[None, :]
-    first = tl.zeros((ROWS, COLUMNS), tl.float64)
-    second = tl.zeros((ROWS, COLUMNS), tl.float64)
-    tile = split
-    while tile < tiles:
-        index, mask = locate(
-            tile, group, outer, channels, inner, stride, pieces, PLANAR, ROWS, COLUMNS
-        )
+    """The sums of g and g * xhat."""
+    split, channel, _inner, tiles, place, column, steps, bounds = begin(
+        outer, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    )
+    affine, invstd, at_centre = from_block(stats, channels, channel)
+    # Scaled, x less its centre is near 1, so its product with g stays in float32's range.
+    centre, unit = affine[0], invstd.to(tl.float32)[None, :]
+    first = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    second = first
+    while tiles > 0:
+        index, mask = locate(place, bounds, VEC)
         values = load(x, index, mask)
-        g = _upstream(
-            values, dy, centre, scale, shift, residual, index, mask, parameter, ACTIVATION, GATED
-        ).to(tl.float64)
-        first += g
-        second += g * (values.to(tl.float64) - mean)
-        tile += splits
-    leave_sums(partial, first, second, split, group, channels, PLANAR, COLUMNS)
+        g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
+        if kept_g is not None:
+            put(kept_g, index, mask, g, False)
+        first = tl.where(mask, first + g, first)
+        second = tl.where(mask, tl.fma(g, (values - centre) * unit, second), second)
+        place, column = advance(place, column, steps, PLANAR)
+        tiles -= 1
+    of_g = total(first, PLANAR).to(tl.float64)
+    of_product = total(second, PLANAR).to(tl.float64) + at_centre * of_g
+    leave_sums(partial, of_g, of_product, split, channels, channel)
 
 
 @triton.jit
 def parameter_gradients(
     partial: tl.tensor,
-    stats: tl.tensor,
+    sums: tl.tensor,
     dweight: tl.tensor,
     dbias: tl.tensor,
-    means: tl.tensor,
     channels: tl.tensor,
-    count: tl.tensor,
     splits: tl.tensor,
-    SPLITS: tl.constexpr,
     CHANNELS: tl.constexpr,
     ADD_WEIGHT: tl.constexpr,
     ADD_BIAS: tl.constexpr,
 ) -> None:
-    """dbias = sum(g) and dweight = sum(g * xhat), and their means for the input gradient."""
+    """dbias = sum(g) and dweight = sum(g * xhat). `sums` gets both, as if from a single split."""
     channel = tl.program_id(0).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
-    mask = channel < channels
-    first, second = merge_sums(partial, channel, channels, splits, SPLITS)
-    second *= stat(stats, INVSTD, channels, tl.minimum(channel, channels - 1))
+    first, second = merge_sums(partial, splits, channels, channel)
     if dweight is not None:
-        put(dweight, channel, mask, second, ADD_WEIGHT)
+        put(dweight, channel, channel < channels, second, ADD_WEIGHT)
     if dbias is not None:
-        put(dbias, channel, mask, first, ADD_BIAS)
-    values = tl.zeros((CHANNELS,), tl.float64) + count
-    tl.store(means + channel, first / values, mask)
-    tl.store(means + channels + channel, second / values, mask)
+        put(dbias, channel, channel < channels, first, ADD_BIAS)
+    if sums is not None:
+        leave_sums(sums, first, second, 0, channels, channel)
 
 
 @triton.jit
@@ -116,46 +101,60 @@ def input_gradient(
     x: tl.tensor,
     dy: tl.tensor,
     residual: tl.tensor,
-    stats: tl.tensor,
-    means: tl.tensor,
     dx: tl.tensor,
     dresidual: tl.tensor,
+    dweight: tl.tensor,
+    dbias: tl.tensor,
+    stats: tl.tensor,
+    sums: tl.tensor,
+    joined_count: tl.tensor,
+    merges: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
     channels: tl.tensor,
-    inner: tl.tensor,
-    stride: tl.tensor,
-    pieces: tl.tensor,
-    tiles: tl.tensor,
+    width: tl.tensor,
     splits: tl.tensor,
     PLANAR: tl.constexpr,
+    VEC: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    CENTRED: tl.constexpr,
     ADD_X: tl.constexpr,
     ADD_RESIDUAL: tl.constexpr,
+    ADD_WEIGHT: tl.constexpr,
+    ADD_BIAS: tl.constexpr,
 ) -> None:
-    """dx = scale * (g - mean(g) - xhat * mean(g * xhat)). Frozen statistics come with no means."""
-    tile, group, channel = this_program(channels, splits, PLANAR, COLUMNS)
-    centre, scale, shift = affine(stats, channels, channel)
-    if means is not None:
-        slope = stat(means, 1, channels, channel) * stat(stats, INVSTD, channels, channel)
-        lost = stat(stats, MEAN, channels, channel)[None, :] - centre.to(tl.float64)
-        offset = (stat(means, 0, channels, channel)[None, :] - lost * slope[None, :]).to(tl.float32)
-        slope = slope.to(tl.float32)[None, :]
-    while tile < tiles:
-        index, mask = locate(
-            tile, group, outer, channels, inner, stride, pieces, PLANAR, ROWS, COLUMNS
-        )
+    """dx = scale * (g - mean(g) - xhat * mean(g * xhat)), or scale * g unless it is `CENTRED`.
+
+    If it `merges`, `sums` holds those of each split, and split 0 writes the parameters' gradients.
+    """
+    split, channel, inner, tiles, place, column, steps, bounds = begin(
+        outer, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    )
+    affine, invstd, at_centre = from_block(stats, channels, channel)
+    if sums is not None:
+        first, second = merge_sums(sums, tl.where(merges != 0, splits, 1), channels, channel)
+        keeps = (channel < channels) & (split == 0) & (merges != 0)
+        if dweight is not None:
+            put(dweight, channel, keeps, second, ADD_WEIGHT)
+        if dbias is not None:
+            put(dbias, channel, keeps, first, ADD_BIAS)
+    if CENTRED:
+        count = (outer * inner).to(tl.float64) if joined_count is None else tl.load(joined_count)
+        offset = ((first + at_centre * second) / count).to(tl.float32)[None, :]
+        slope = (second / count * invstd).to(tl.float32)[None, :]
+
+    while tiles > 0:
+        index, mask = locate(place, bounds, VEC)
         values = load(x, index, mask)
-        g = _upstream(
-            values, dy, centre, scale, shift, residual, index, mask, parameter, ACTIVATION, GATED
-        )
+        g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
         if dresidual is not None:
             put(dresidual, index, mask, g, ADD_RESIDUAL)
         if dx is not None:
-            if means is not None:
-                g = g - offset - (values - centre) * slope
-            put(dx, index, mask, g * scale, ADD_X)
-        tile += splits
+            if CENTRED:
+                g = g - offset - (values - affine[0]) * slope
+            put(dx, index, mask, g * affine[1], ADD_X)
+        place, column = advance(place, column, steps, PLANAR)
+        tiles -= 1

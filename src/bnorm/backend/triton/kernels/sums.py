@@ -5,35 +5,40 @@ import triton.language as tl
 
 
 @triton.jit
+def total(tile: tl.tensor, PLANAR: tl.constexpr) -> tl.tensor:
+    """For each of the program's channels."""
+    if PLANAR:
+        tile = tl.sum(tile, 1)[:, None]
+    return tl.sum(tile, 0)
+
+
+@triton.jit
 def leave_sums(
     partial: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     split: tl.tensor,
-    group: tl.tensor,
     channels: tl.tensor,
-    PLANAR: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    channel: tl.tensor,
 ) -> None:
-    place = partial + 2 * split * channels
-    if PLANAR:
-        tl.store(place + group, tl.sum(tl.sum(first, 0), 0))
-        tl.store(place + channels + group, tl.sum(tl.sum(second, 0), 0))
-    else:
-        channel = group * COLUMNS + tl.arange(0, COLUMNS)
-        tl.store(place + channel, tl.sum(first, 0), channel < channels)
-        tl.store(place + channels + channel, tl.sum(second, 0), channel < channels)
+    place = partial + 2 * split * channels + channel
+    tl.store(place, first, channel < channels)
+    tl.store(place + channels, second, channel < channels)
 
 
 @triton.jit
 def merge_sums(
-    partial: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-    splits: tl.tensor,
-    SPLITS: tl.constexpr,
+    partial: tl.tensor, splits: tl.tensor, channels: tl.tensor, channel: tl.tensor
 ) -> tl.tensor:
-    split = tl.arange(0, SPLITS).to(tl.int64)[:, None]
-    place = partial + 2 * split * channels + channel[None, :]
-    mask = (split < splits) & (channel < channels)[None, :]
-    return tl.sum(tl.load(place, mask, 0.0), 0), tl.sum(tl.load(place + channels, mask, 0.0), 0)
+    AT_ONCE: tl.constexpr = 256 if channel.shape[0] == 1 else 1024 // channel.shape[0]
+    first = tl.full((AT_ONCE, channel.shape[0]), 0, tl.float64)
+    second = first
+    start = splits * 0
+    while start < splits:
+        split = (start + tl.arange(0, AT_ONCE)).to(tl.int64)[:, None]
+        place = partial + 2 * split * channels + channel[None, :]
+        mask = (split < splits) & (channel < channels)[None, :]
+        first += tl.load(place, mask, 0.0)
+        second += tl.load(place + channels, mask, 0.0)
+        start += AT_ONCE
+    return tl.sum(first, 0), tl.sum(second, 0)

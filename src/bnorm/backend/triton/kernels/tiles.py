@@ -1,70 +1,72 @@
-"""Where a program's values lie, and how it loads, normalizes and stores them."""
+"""Where a program's values lie, and how it loads and stores them.
+
+Sizes come in vectors of `VEC` values. Multiplying by that constant is what lets Triton prove that
+a load is aligned, for a plane of 196 values or for 24 channels. A tile has `ROWS` lanes. With
+planes each holds one vector, and they run on from one plane to the next, so none is idle. With
+channels last each holds `COLUMNS` channels of one row. Only a group's last tile can be partial.
+"""
 
 import triton
 import triton.language as tl
 
-from bnorm.definition import statistics
-
-MEAN, VAR, INVSTD = (
-    tl.constexpr(statistics.MEAN),
-    tl.constexpr(statistics.VAR),
-    tl.constexpr(statistics.INVSTD),
-)
-WEIGHT, BIAS = tl.constexpr(statistics.WEIGHT), tl.constexpr(statistics.BIAS)
-
 
 @triton.jit
-def this_program(
-    channels: tl.tensor, splits: tl.tensor, PLANAR: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    """This program's split, its group, and the channel of each column (clamped at the edge)."""
-    program = tl.program_id(0).to(tl.int64)
-    group = program // splits
-    if PLANAR:
-        channel = group + tl.zeros((1,), tl.int64)
-    else:
-        channel = tl.minimum(group * COLUMNS + tl.arange(0, COLUMNS), channels - 1)
-    return program % splits, group, channel
-
-
-@triton.jit
-def locate(
-    tile: tl.tensor,
-    group: tl.tensor,
+def begin(
     outer: tl.tensor,
     channels: tl.tensor,
-    inner: tl.tensor,
-    stride: tl.tensor,
-    pieces: tl.tensor,
+    width: tl.tensor,
+    splits: tl.tensor,
     PLANAR: tl.constexpr,
+    VEC: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The 64-bit index of each value of a tile, and which of them exist."""
-    row = (tile // pieces) * ROWS + tl.arange(0, ROWS)
+    """This program's split, channels and number of tiles, its first lanes, and its path.
+
+    `width` is the vectors in a plane, or in a row. Neighbours in the grid are so in memory too.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    outer, width, splits = outer.to(tl.int64), width.to(tl.int64), splits.to(tl.int64)
+    across, step = tl.arange(0, COLUMNS).to(tl.int64), splits * ROWS
     if PLANAR:
-        column = (tile % pieces) * COLUMNS + tl.arange(0, COLUMNS)
-        exists = column < inner
-        column += group * inner
+        split, stride = program // channels, channels * width
+        channel = program % channels + tl.full((1,), 0, tl.int64)
+        vector = split * ROWS + tl.arange(0, ROWS)
+        column, lanes, inner = vector % width, outer * width, width * VEC
+        place = vector // width * stride + program % channels * width + column
+        steps = step // width * stride + step % width, step % width, width, stride - width
+        exists = tl.full((COLUMNS,), 1, tl.int1)
     else:
-        column = group * COLUMNS + tl.arange(0, COLUMNS)
-        exists = column < channels
-    return row[:, None] * stride + column[None, :], (row < outer)[:, None] & exists[None, :]
+        groups = (channels + COLUMNS - 1) // COLUMNS
+        split, stride = program // groups, width
+        across += program % groups * COLUMNS
+        channel, exists = across, across < width * VEC
+        place = (split * ROWS + tl.arange(0, ROWS)) * width
+        column, lanes, inner = place, outer, tl.full((), 1, tl.int64)
+        steps = step * width, step, width, width
+    tiles = (lanes - split * ROWS + step - 1) // step
+    return split, channel, inner, tiles, place, column, steps, (outer * stride, across, exists)
 
 
 @triton.jit
-def stat(stats: tl.tensor, row: tl.constexpr, channels: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    return tl.load(stats + (channel * 0 + row) * channels + channel)
+def advance(
+    place: tl.tensor, column: tl.tensor, steps: tl.tensor, PLANAR: tl.constexpr
+) -> tl.tensor:
+    """To the program's next tile, without a division."""
+    by_place, by_column, width, to_next_plane = steps
+    place += by_place
+    if PLANAR:
+        column += by_column
+        place = tl.where(column >= width, place + to_next_plane, place)
+        column = tl.where(column >= width, column - width, column)
+    return place, column
 
 
 @triton.jit
-def affine(stats: tl.tensor, channels: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    """z = (x - centre) * scale + shift. What the centre lost to float32 goes into the shift."""
-    mean = stat(stats, MEAN, channels, channel)
-    scale = stat(stats, INVSTD, channels, channel) * stat(stats, WEIGHT, channels, channel)
-    centre = mean.to(tl.float32)
-    shift = stat(stats, BIAS, channels, channel) - (mean - centre.to(tl.float64)) * scale
-    return centre[None, :], scale.to(tl.float32)[None, :], shift.to(tl.float32)[None, :]
+def locate(place: tl.tensor, bounds: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
+    """The 64-bit index of each value of a tile, and which of them exist."""
+    end, across, exists = bounds
+    return (place * VEC)[:, None] + across[None, :], (place < end)[:, None] & exists[None, :]
 
 
 @triton.jit
@@ -85,14 +87,9 @@ def put(
 
 @triton.jit
 def before_activation(
-    x: tl.tensor,
-    centre: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    residual: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
+    x: tl.tensor, affine: tl.tensor, residual: tl.tensor, index: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
+    centre, scale, shift = affine
     d, scale = tl.broadcast(x - centre, scale)
     z = tl.fma(d, scale, tl.broadcast_to(shift, d.shape))
     if residual is not None:

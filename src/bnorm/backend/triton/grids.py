@@ -1,0 +1,67 @@
+"""Cut a problem into programs. What a kernel is compiled for does not depend on the batch.
+
+The figures follow from the cards' published limits, and have not been tuned on one.
+"""
+
+import math
+from typing import NamedTuple
+
+# Four programs for each multiprocessor of the largest cards, however few the channels.
+_PROGRAMS = 512
+# Each of 256 threads holds 16 values, or four vectors if that is less.
+_TILE, _MOST_VECTORS = 4096, 1024
+# 64 bytes of a half type, which is what the memory moves at once.
+_WIDEST_COLUMNS = 32
+_LEAST_TILES = 2  # for a program, to repay its sums
+# A float32 sum of so many terms is within 2^-17 even if every rounding agrees.
+_MOST_TILES = 256
+# Up to so many sums, each program of the second pass adds them itself, which saves a launch.
+_MOST_MERGED = 4096
+
+
+class Grid(NamedTuple):
+    """The arguments that every tiled kernel takes. See `kernels.tiles`."""
+
+    outer: int
+    channels: int
+    width: int
+    splits: int
+    PLANAR: bool
+    VEC: int
+    ROWS: int
+    COLUMNS: int
+
+    @property
+    def groups(self) -> int:
+        return self.channels if self.PLANAR else divide_up(self.channels, self.COLUMNS)
+
+    @property
+    def programs(self) -> int:
+        return self.groups * self.splits
+
+    @property
+    def most_merged(self) -> int:
+        return _MOST_MERGED if self.PLANAR else _MOST_MERGED // self.COLUMNS
+
+    @property
+    def merges(self) -> bool:
+        return self.splits <= self.most_merged
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def grid(outer: int, channels: int, inner: int, widest_vector: int) -> Grid:
+    planar = inner > 1
+    length = inner if planar else channels
+    vector = math.gcd(length, widest_vector)
+    columns = vector if planar else min(1 << (channels - 1).bit_length(), _WIDEST_COLUMNS)
+    rows = min(_TILE, _MOST_VECTORS * vector) // columns
+    cut = Grid(outer, channels, length // vector, 1, planar, vector, rows, columns)
+
+    tiles = divide_up(outer * cut.width if planar else outer, rows)
+    splits = min(divide_up(tiles, _LEAST_TILES), divide_up(_PROGRAMS, cut.groups))
+    if cut.most_merged * cut.groups >= _PROGRAMS // 2:
+        splits = min(splits, cut.most_merged)
+    return cut._replace(splits=max(splits, divide_up(tiles, _MOST_TILES)))

@@ -1,0 +1,74 @@
+"""Values of which each channel has one, in float64."""
+
+import triton
+import triton.language as tl
+
+from bnorm.definition import statistics
+
+MEAN, VAR, INVSTD = map(tl.constexpr, (statistics.MEAN, statistics.VAR, statistics.INVSTD))
+WEIGHT, BIAS = map(tl.constexpr, (statistics.WEIGHT, statistics.BIAS))
+
+
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    """A float argument would be float32."""
+    return bits.to(tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def read(array: tl.tensor, index: tl.tensor, mask: tl.tensor, absent: tl.constexpr) -> tl.tensor:
+    if array is None:
+        value = tl.full(index.shape, absent, tl.float64)
+    else:
+        value = tl.load(array + index, mask, absent)
+        if array.dtype.element_ty != tl.float64:
+            value = value.to(tl.float32)
+    return value.to(tl.float64)
+
+
+@triton.jit
+def stat(block: tl.tensor, row: tl.constexpr, channels: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    return tl.load(block + channels.to(tl.int64) * row + channel, channel < channels, 0.0)
+
+
+@triton.jit
+def completed(
+    mean: tl.tensor,
+    var: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps_bits: tl.tensor,
+    stats: tl.tensor,
+    channels: tl.tensor,
+    channel: tl.tensor,
+    keeps: tl.tensor,
+) -> tl.tensor:
+    """The mean, invstd, weight and bias. A program that `keeps` them fills the block `stats`."""
+    mask = channel < channels
+    invstd = 1 / tl.sqrt(var + from_bits(eps_bits))
+    scale, shift = read(weight, channel, mask, 1.0), read(bias, channel, mask, 0.0)
+    if stats is not None:
+        place, pitch, mask = stats + channel, channels.to(tl.int64), mask & keeps
+        tl.store(place + pitch * MEAN, mean, mask)
+        tl.store(place + pitch * VAR, var, mask)
+        tl.store(place + pitch * INVSTD, invstd, mask)
+        tl.store(place + pitch * WEIGHT, scale, mask)
+        tl.store(place + pitch * BIAS, shift, mask)
+    return mean, invstd, scale, shift
+
+
+@triton.jit
+def as_affine(mean: tl.tensor, invstd: tl.tensor, weight: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """z = (x - centre) * scale + shift. What the centre lost to float32 goes into the shift."""
+    centre, scale = mean.to(tl.float32), invstd * weight
+    shift = bias - (mean - centre.to(tl.float64)) * scale
+    return centre[None, :], scale.to(tl.float32)[None, :], shift.to(tl.float32)[None, :]
+
+
+@triton.jit
+def from_block(stats: tl.tensor, channels: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    """The affine map, invstd, and xhat at the map's centre."""
+    mean, invstd = stat(stats, MEAN, channels, channel), stat(stats, INVSTD, channels, channel)
+    weight, bias = stat(stats, WEIGHT, channels, channel), stat(stats, BIAS, channels, channel)
+    at_centre = (mean.to(tl.float32).to(tl.float64) - mean) * invstd
+    return as_affine(mean, invstd, weight, bias), invstd, at_centre

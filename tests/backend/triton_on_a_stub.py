@@ -1,0 +1,183 @@
+"""Launches, compilations and machine code, on a driver that runs nothing. Prints what passes.
+
+It is a process of its own, since the other tests import Triton's interpreter.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import stub_driver
+import torch
+import torch.distributed as dist
+import triton
+from stub_driver import state
+from torch import nn
+
+import bnorm
+import bnorm.torch as bt
+from bnorm.backend.triton import binding
+from bnorm.dispatch import cache
+from bnorm.torch import composite, sync
+
+LAST = torch.channels_last
+# These describe or allocate memory, and queue nothing.
+FREE = re.compile(
+    r"aten::(empty.*|new_empty|detach|view.*|as_strided|alias|select|slice|unbind|to|_to_copy|set_)"
+)
+compiled = []
+
+
+def launches(function):
+    """The kernels and the tensor operations of its third call."""
+    function(), function()
+    state.launches = []
+    with torch.profiler.profile() as profile:
+        function()
+    names = [event.name for event in profile.events()]
+    operations = [name for name in names if name.startswith("aten::") and not FREE.fullmatch(name)]
+    kernels, state.launches = [each.name for each in state.launches], []
+    function()  # the profiler keeps a layer from its quickest way
+    assert [each.name for each in state.launches] == kernels
+    return kernels + operations
+
+
+class Block(nn.Module):
+    def __init__(self, norm, activation, adds):
+        super().__init__()
+        self.norm, self.activation, self.adds = norm, activation, adds
+
+    def forward(self, x, residual):
+        return self.activation(self.norm(x) + residual if self.adds else self.norm(x))
+
+
+def stepper(module, shape, layout=torch.contiguous_format, dtype=torch.float16):
+    x, residual, dy = (torch.empty(shape, dtype=dtype, memory_format=layout) for _ in range(3))
+    leaves = x.requires_grad_(), residual.requires_grad_(), *module.parameters()
+    return lambda: torch.autograd.grad(module(x, residual), leaves, dy, allow_unused=True)
+
+
+def block(channels, activation=nn.ReLU, adds=False, kind=bt.BatchNorm2d, **options):
+    return bt.fuse(Block(kind(channels, **options), activation(), adds))
+
+
+def a_training_step():
+    usual = ["moment_sums", "apply", "gradient_sums", "input_gradient"]
+    for shape, layout in ((32, 256, 14, 14), torch.contiguous_format), ((32, 256, 56, 56), LAST):
+        for momentum in 0.1, None:
+            plain = Block(bt.BatchNorm2d(256, momentum=momentum), nn.Identity(), False)
+            assert launches(stepper(plain, shape, layout)) == usual
+        assert launches(stepper(block(256), shape, layout)) == usual
+        assert launches(stepper(bt.BatchNorm2d(256, activation="relu"), shape, layout)) == usual
+        # The moments and the update cannot wait for the add.
+        added = launches(stepper(block(256, adds=True), shape, layout))
+        assert sorted(added) == sorted([*usual, "fill_stats"])
+    assert len(launches(stepper(block(256, skip_nonfinite=True), shape, layout))) == 5
+    for adds in False, True:
+        assert len(launches(stepper(block(24, adds=adds), (32, 24, 56, 56), LAST))) == 6
+
+
+@torch.no_grad()
+def inference():
+    x = torch.empty(4, 256, 14, 14, dtype=torch.float16)
+    fused, plain = block(256).eval(), bt.BatchNorm2d(256).eval()
+    assert launches(lambda: plain(x)) == launches(lambda: fused(x, None)) == ["apply"]
+
+
+def synchronized():
+    collectives = {name: mock.Mock() for name in ("all_gather", "all_reduce")}
+    with (
+        mock.patch.multiple(dist, get_world_size=lambda group: 4, **collectives),
+        mock.patch.object(sync, "spans_processes", lambda group: True),
+    ):
+        for adds in False, True:
+            found = launches(stepper(block(256, adds=adds, kind=bt.SyncBatchNorm), (8, 256, 14, 14)))
+            assert len(found) == 9 + adds, found
+    assert [each.call_count for each in collectives.values()] == [8, 8]
+
+
+def a_new_batch_compiles_nothing():
+    before = len(state.loaded)
+    for channels, side, layout in (256, 14, torch.contiguous_format), (24, 56, LAST):
+        module = block(channels, adds=True)
+        for batch in 1, 2, 7, 16, 160:
+            launches(stepper(module, (batch, channels, side, side), layout))
+    assert state.loaded[before:] == []
+
+
+def the_callers_stream_and_an_unaligned_tensor():
+    state.stream, state.launches = 0xABCDEF012345, []
+    memory, vector = torch.empty(4 * 256 * 196 + 1, dtype=torch.float16), torch.ones(256)
+    for x in memory[:-1], memory[1:]:
+        bnorm.infer(x.view(4, 256, 196), vector, vector, mean=vector, var=vector)
+    assert {each.stream for each in state.launches} == {state.stream}
+    assert len({each.code for each in state.launches}) == 2
+
+
+def by_the_published_launch():
+    cache.clear()
+    with mock.patch.object(binding, "RUNS_DIRECTLY", False):
+        assert len(launches(stepper(block(256), (32, 256, 14, 14)))) == 4
+
+
+def other_types_and_activations():
+    x, vector = torch.empty(8, 65, 7, 7, dtype=torch.bfloat16), torch.ones(65)
+    for name in "relu6", "silu", "leaky_relu", "hardswish", "gelu":
+        before = len(state.launches)
+        bnorm.infer(x, mean=vector.double(), var=vector.half(), activation=name, backend="triton")
+        assert len(state.launches) == before + 1
+    x = torch.empty(8, 24, 7, 7).to(memory_format=LAST)
+    _, saved = bnorm.forward(x, vector[:24].double(), activation="gelu", residual=x)
+    into = bnorm.Grads(x.clone(), vector[:24].double(), None, x.clone())
+    bnorm.backward(x, saved, out=into, accumulate=True)
+    assert state.launches[-1].name == "input_gradient"
+
+
+def main_loop(kernel):
+    """The text of the first loop that loads a tensor's values. The others load float64 sums."""
+    ptx = kernel.asm["ptx"]
+    for label in re.finditer(r"^(\$L__BB\w+):", ptx, re.MULTILINE):
+        jumps = list(re.finditer(rf"bra(\.uni)?\s+{re.escape(label[1])};", ptx[label.end() :]))
+        body = ptx[label.end() :][: jumps[-1].end()] if jumps else ""
+        if re.search(r"ld\.global(\.v\d)?\.b(16|32)", body):
+            return body
+    raise AssertionError(f"{kernel.name} has no main loop")
+
+
+def spills(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def machine_code():
+    tiled = [kernel for kernel in compiled if "VEC" in kernel.src.fn.arg_names]
+    assert len({kernel.name for kernel in tiled}) == 4
+    for kernel in tiled:
+        vector = kernel.src.constants[kernel.src.fn.arg_names.index("VEC"),]
+        loop = main_loop(kernel)
+        accesses = re.findall(r"(?:ld|st)\.global\S*", loop)
+        assert vector == 1 or all(".v" in access for access in accesses), (kernel.name, accesses)
+        assert ".f64" not in loop, kernel.name
+        assert "bar.sync" not in loop, kernel.name
+    for kernel in compiled:
+        assert "atom." not in kernel.asm["ptx"]
+        assert not spills(kernel), kernel.name
+
+
+def keep(*arguments, compile=triton.compile, **options):
+    compiled.append(compile(*arguments, **options))
+    return compiled[-1]
+
+
+if __name__ == "__main__":
+    stub_driver.install(int(sys.argv[1]))
+    triton.compile, composite.is_same, state.launches = keep, lambda a, b: True, []
+    with bnorm.config(disable=["native", "onednn", "reference"]):
+        for scenario in sys.argv[2:]:
+            globals()[scenario]()
+            print(scenario, flush=True)
