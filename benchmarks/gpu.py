@@ -73,7 +73,9 @@ def test_and_compile(every: list[Case], deadline: float) -> int | None:
     shards, quiet = max(cores // 2, 1), dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
     with contextlib.ExitStack() as stack:
         warming = [
-            stack.enter_context(child("benchmarks/gpu_cases.py", 0, given=every[n::shards], **quiet))
+            stack.enter_context(
+                child("benchmarks/gpu_cases.py", 0, given=every[n::shards], **quiet)
+            )
             for n in range(shards)
         ]
         options = "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider", "-n", min(shards, 8)

@@ -67,6 +67,8 @@ def asnumpy(array, order="K"):
 
 cuda = SimpleNamespace(
     Device=Device,
-    get_current_stream=lambda device: SimpleNamespace(ptr=state.stream, is_capturing=lambda: state.is_capturing),
+    get_current_stream=lambda device: SimpleNamespace(
+        ptr=state.stream, is_capturing=lambda: state.is_capturing
+    ),
     runtime=SimpleNamespace(getDeviceProperties=lambda device: {"name": b"A double"}),
 )

@@ -1,5 +1,6 @@
 """Batch normalization with one definition on every back end."""
 
+from bnorm.checkpoints.reading import read
 from bnorm.dispatch.cache import cache_info
 from bnorm.dispatch.decision import Decision
 from bnorm.errors import Error, UnsupportedError
@@ -24,4 +25,5 @@ __all__ = [
     "explain",
     "forward",
     "infer",
+    "read",
 ]

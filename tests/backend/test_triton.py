@@ -27,7 +27,9 @@ def test_on_a_stub_driver(architecture, scenarios, tmp_path):
     assert finish(child).stdout.split() == scenarios
 
 
-@pytest.mark.parametrize("shape", [(32, 3, 224 * 224), (10**7, 8, 1), (10**6, 64, 1), (1, 1, 10**8)])
+@pytest.mark.parametrize(
+    "shape", [(32, 3, 224 * 224), (10**7, 8, 1), (10**6, 64, 1), (1, 1, 10**8)]
+)
 def test_few_channels_still_fill_the_card(shape):
     assert grids.grid(*shape, 8).programs >= 256
 

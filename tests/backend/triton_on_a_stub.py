@@ -9,10 +9,12 @@ import sys
 import tempfile
 from unittest import mock
 
+import numpy as np
 import stub_driver
 import torch
 import torch.distributed as dist
 import triton
+from scipy.sparse.csgraph import connected_components
 from stub_driver import state
 from torch import nn
 
@@ -25,7 +27,8 @@ from bnorm.torch import composite, sync
 LAST = torch.channels_last
 # These describe or allocate memory, and queue nothing.
 FREE = re.compile(
-    r"aten::(empty.*|new_empty|detach|view.*|as_strided|alias|select|slice|unbind|to|_to_copy|set_)"
+    r"aten::(empty.*|new_empty|detach|view.*|as_strided|alias|select|slice|unbind|to|_to_copy|set_"
+    r"|resolve_conj|resolve_neg)"
 )
 compiled = []
 
@@ -90,10 +93,12 @@ def synchronized():
     collectives = {name: mock.Mock() for name in ("all_gather", "all_reduce")}
     with (
         mock.patch.multiple(dist, get_world_size=lambda group: 4, **collectives),
-        mock.patch.object(sync, "spans_processes", lambda group: True),
+        mock.patch.object(sync, "spans_processes", return_value=True),
     ):
         for adds in False, True:
-            found = launches(stepper(block(256, adds=adds, kind=bt.SyncBatchNorm), (8, 256, 14, 14)))
+            found = launches(
+                stepper(block(256, adds=adds, kind=bt.SyncBatchNorm), (8, 256, 14, 14))
+            )
             assert len(found) == 9 + adds, found
     assert [each.call_count for each in collectives.values()] == [8, 8]
 
@@ -136,12 +141,18 @@ def other_types_and_activations():
 
 
 def main_loop(kernel):
-    """The text of the first loop that loads a tensor's values. The others load float64 sums."""
-    ptx = kernel.asm["ptx"]
-    for label in re.finditer(r"^(\$L__BB\w+):", ptx, re.MULTILINE):
-        jumps = list(re.finditer(rf"bra(\.uni)?\s+{re.escape(label[1])};", ptx[label.end() :]))
-        body = ptx[label.end() :][: jumps[-1].end()] if jumps else ""
-        if re.search(r"ld\.global(\.v\d)?\.b(16|32)", body):
+    """The first cycle of blocks that loads a tensor's values. The others load float64 sums."""
+    pieces = re.split(r"^(?=\$L__BB\w+:|// %bb)", kernel.asm["ptx"], flags=re.MULTILINE)
+    labels = {piece.partition(":")[0]: n for n, piece in enumerate(pieces)}
+    edges = np.zeros((len(pieces),) * 2, bool)
+    for n, piece in enumerate(pieces):
+        edges[n, [labels[to] for to in re.findall(r"bra(?:\.uni)?\s+(\S+);", piece)]] = True
+        edges[n, n + 1 : n + 2] |= not re.search(r"^\s*(bra|ret)\b", piece, re.MULTILINE)
+    _, parts = connected_components(edges, connection="strong")
+    for n in range(len(pieces)):
+        members = np.flatnonzero(parts == parts[n])
+        body = "".join(pieces[each] for each in members)
+        if (len(members) > 1 or edges[n, n]) and re.search(r"ld\.global(\.v\d)?\.b(16|32)", body):
             return body
     raise AssertionError(f"{kernel.name} has no main loop")
 

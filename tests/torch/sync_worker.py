@@ -87,7 +87,7 @@ def on_triton():
 
 def without_kernels():
     """As float64 goes on a GPU."""
-    with mock.patch.object(bt.gpu, "can_stage", lambda inputs, options: False):
+    with mock.patch.object(bt.gpu, "can_stage", return_value=False):
         parts = [torch.randn(n, 5, 3, generator=torch.manual_seed(n)).double() for n in (2, 0, 3)]
         against_the_joined_batch(parts, activation="silu", dtype=torch.float64)
         one_collective_each_way()

@@ -83,7 +83,11 @@ def test_an_update_that_is_not_finite_is_skipped_whole(device, dtype, bad):
 
 @pytest.mark.parametrize(
     ("activation", "name", "training"),
-    [(nn.GELU, "gelu", True), (nn.Hardswish, "hardswish", True), (nn.LeakyReLU, "leaky_relu", False)],
+    [
+        (nn.GELU, "gelu", True),
+        (nn.Hardswish, "hardswish", True),
+        (nn.LeakyReLU, "leaky_relu", False),
+    ],
 )
 def test_fusing_and_recomputing(device, activation, name, training):
     stock = small_network(activation).to(device).train(training)
@@ -118,7 +122,9 @@ def test_backward_on_another_thread_keeps_the_settings():
 @pytest.mark.parametrize(("seconds", "is_stock"), [(1e-6, True), (1e3, False)])
 def test_autotuning_may_settle_on_pytorch(device, fresh, monkeypatch, seconds, is_stock):
     def timed(sides, *arguments):
-        return {name: side() or (seconds if name == "pytorch" else 1.0) for name, side in sides.items()}
+        return {
+            name: side() or (seconds if name == "pytorch" else 1.0) for name, side in sides.items()
+        }
 
     health._checked.add("triton")
     monkeypatch.setattr(contest, "interleaved_medians", timed)
@@ -140,7 +146,7 @@ def test_a_faked_capture_compares_nothing(monkeypatch, recompute):
     stock, x = small_network(), torch.randn(3, 2, 4, 4)
     fused = bt.fuse(copy.deepcopy(stock), recompute)
     with (
-        mock.patch.object(TORCH, "is_capturing", lambda device: True),
+        mock.patch.object(TORCH, "is_capturing", return_value=True),
         mock.patch.object(composite, "is_same", side_effect=AssertionError),
     ):
         for _ in range(3):

@@ -21,7 +21,9 @@ class Forward(Protocol):
 
 
 class Updating(Protocol):
-    def __call__(self, inputs: Inputs, y: Array, z: Array, stats: Array, moves: Running, /) -> Array:
+    def __call__(
+        self, inputs: Inputs, y: Array, z: Array, stats: Array, moves: Running, /
+    ) -> Array:
         """As `Forward`, with the running update in the same launches. It skips no update."""
 
 

@@ -29,8 +29,18 @@ record = tuple.__new__
 class Plan:
     """It holds while `ask()`, for the array library's own settings, still gives `answer`."""
 
-    __slots__ = ("allocators", "answer", "ask", "backend", "call", "copies", "direct", "kernel")
-    __slots__ += ("lasts", "used")
+    __slots__ = (
+        "allocators",
+        "answer",
+        "ask",
+        "backend",
+        "call",
+        "copies",
+        "direct",
+        "kernel",
+        "lasts",
+        "used",
+    )
 
     def __init__(self, call: Call, strict: str | None) -> None:
         if _stack.is_small:  # even loading a back end would overflow it

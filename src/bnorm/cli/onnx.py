@@ -1,5 +1,6 @@
 """`bnorm onnx`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
@@ -71,16 +72,27 @@ def _row(node: "Node", device: str) -> Row:
 def onnx(
     model: Annotated[str, typer.Argument(help="An .onnx file.")],
     device: problems.Device = "cpu",
+    fix_gamma: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help="Its scale is to be 1. Repeatable.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option("--output", metavar="FILE", help="Write the repaired model.")
+    ] = None,
     json: output.Json = False,
 ) -> None:
     """List a model's BatchNormalization nodes, with the back end that each would get."""
     try:
-        from bnorm.onnx import importer
+        from bnorm.onnx import importer, repairs
     except ModuleNotFoundError as error:
         raise Error(str(error)) from error
+    if fix_gamma and target is None:
+        raise Error("--fix-gamma writes a new model; name its file with --output")
     with bnorm.config(autotune=False):
         is_prediction = bnorm.explain((0, 1), device=device).prediction
         rows = [_row(node, device) for node in importer.nodes(model)]
+    if target is not None:
+        repairs.write(model, fix_gamma or (), target)
+        print(f"Wrote {output.as_text(target)}", file=sys.stderr)
     if json:
         output.print_json({"prediction": is_prediction, "nodes": rows})
         return

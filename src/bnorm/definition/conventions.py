@@ -53,6 +53,15 @@ def named(name: object) -> Convention:
     return convention
 
 
+def flag(value: Any, name: str) -> Any:
+    """MXNet writes its settings as strings, and Python would take "False" for true."""
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) not in ("true", "1", "false", "0", ""):
+        raise BadValueError(f"{name} is {value!r}; use True or False")
+    return word in ("true", "1")
+
+
 def check_momentum(momentum: object) -> float | None:
     advice = f"momentum is {momentum!r}; use a number from 0 to 1, or None for a plain average"
     if momentum is None:

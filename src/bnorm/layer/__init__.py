@@ -94,6 +94,9 @@ class BatchNorm:
         self.use_global_stats, self.lock_gamma_beta = use_global_stats, lock_gamma_beta
         self.use_log_std = rule.name == "dl4j" if use_log_std is None else use_log_std
         self.deferred = rule.name == "dl4j" if deferred is None else deferred
+        for name in layer_state.FLAGS:
+            setattr(self, name, conventions.flag(getattr(self, name), name))
+        scale, center = conventions.flag(scale, "scale"), conventions.flag(center, "center")
 
         kind = dtype_named(dtype_name(dtype))
         self.weight: Array = np.full(shape, gamma, kind) if scale else None
@@ -181,6 +184,7 @@ class BatchNorm:
             layer.lock_gamma_beta = False
             if self.fix_gamma and self.weight is not None:
                 layer.weight = np.ones_like(self.weight)
+        layer_state.complete(layer)
         return layer
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -18,9 +18,9 @@ from bnorm.formats import layer_file
 ARRAYS = ("weight", "bias", "running_mean", "running_var")
 _COUNTER, _LOG_STD = "num_batches_tracked", "log10stdev"
 _PENDING = ("pending_mean", "pending_var")
-_FLAGS = ("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred")
-_OPTIONS = ("convention", "eps", "momentum", "axis", "activation", "backend", *_FLAGS)
-_HIGHEST_RANK = 64
+FLAGS = ("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred")
+_OPTIONS = ("convention", "eps", "momentum", "axis", "activation", "backend", *FLAGS)
+HIGHEST_RANK = 64
 
 Layer = Any  # bnorm.BatchNorm, which imports this module
 
@@ -62,6 +62,22 @@ def _parameters(layer: Layer) -> dict[str, Array]:
     return {name: array for name, array in pairs if array is not None}
 
 
+def _like_parameters(layer: Layer, values: Any) -> np.ndarray:
+    other = next((a for a in (layer.weight, layer.bias) if isinstance(a, np.ndarray)), None)
+    return np.full(layer.running_mean.shape, values, np.float32 if other is None else other.dtype)
+
+
+def complete(layer: Layer) -> None:
+    """Give it a weight of ones and a bias of zeros where its framework's state must have both."""
+    has_neither = layer.weight is None and layer.bias is None
+    if layer.convention in ("keras", "flax") or (layer.convention == "torch" and has_neither):
+        return
+    if layer.weight is None:
+        layer.weight, layer.fix_gamma = _like_parameters(layer, 1), True
+    if layer.bias is None:
+        layer.bias = _like_parameters(layer, 0)
+
+
 def export(layer: Layer) -> dict[str, np.ndarray]:
     state = {name: _host(array, name).copy() for name, array in _parameters(layer).items()}
     state |= statistics(layer, layer.running_mean, layer.running_var)
@@ -90,12 +106,15 @@ def checked(
 
 def restore(layer: Layer, state: Mapping[str, Array], prefix: str) -> None:
     if isinstance(state, Mapping):
-        # MXNet's files mark each name as a parameter or as a statistic.
-        names = {str(key).removeprefix("arg:").removeprefix("aux:"): key for key in state}
+        # MXNet's files mark each name as a parameter or as a statistic, and Keras 2 numbers it.
+        names = {re.sub("^(arg|aux):|:0$", "", str(key)): key for key in state}
         state = {n.removeprefix(prefix): state[k] for n, k in names.items() if n.startswith(prefix)}
     shapes = {name: array.shape for name, array in export(layer).items()}
     if isinstance(state, Mapping) and _COUNTER not in state:  # as in PyTorch's older checkpoints
         shapes.pop(_COUNTER, None)
+    if isinstance(state, Mapping) and layer.convention in ("mxnet", "gluon"):
+        # They store both, whatever is switched off. That gamma is ignored, and that beta applies.
+        shapes |= {name: layer.running_mean.shape for name in ("gamma", "beta") if name in state}
     values = checked(state, shapes, "state")
     count = values.get(_COUNTER, np.array(layer.num_batches_tracked)).item()
     if not (count >= 0 and float(count).is_integer()):
@@ -107,6 +126,8 @@ def restore(layer: Layer, state: Mapping[str, Array], prefix: str) -> None:
 
     for name, target in _parameters(layer).items():
         target[...] = values[name]
+    if layer.bias is None and "beta" in values and values["beta"].any():
+        layer.bias = _like_parameters(layer, values["beta"])
     set_statistics(layer, values)
     layer.num_batches_tracked = int(count)
 
@@ -125,10 +146,10 @@ def _rebuild(kind: type, options: dict[str, Any], stored: Mapping[str, np.ndarra
         raise ValueError(f"its {_COUNTER} is {count!r}")
     if options.keys() != set(_OPTIONS) or not set(dtypes) <= {*ARRAYS, *_PENDING}:
         raise ValueError(f"it has the options {list(options)} and the arrays {list(dtypes)}")
-    for name, value in ("training", training), *((name, options[name]) for name in _FLAGS):
+    for name, value in ("training", training), *((name, options[name]) for name in FLAGS):
         if value not in (True, False, None):
             raise ValueError(f"its {name} is {value!r}")
-    channel_axes(options["axis"], _HIGHEST_RANK)
+    channel_axes(options["axis"], HIGHEST_RANK)
     if not all(re.fullmatch(r"(b?float|u?int)\d\w*", name) for name in dtypes.values()):
         raise ValueError(f"its arrays have the types {dtypes}")
     shape = stored["running_mean"].shape

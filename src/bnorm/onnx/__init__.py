@@ -9,5 +9,6 @@ except ModuleNotFoundError as error:
 
 from bnorm.onnx.evaluator import Evaluator
 from bnorm.onnx.importer import layers
+from bnorm.onnx.repairs import repair
 
-__all__ = ["Evaluator", "layers"]
+__all__ = ["Evaluator", "layers", "repair"]

@@ -73,7 +73,7 @@ def evaluate(
     """Each output, by its name."""
     names, operator = [name for name in node.output if name], node.op_type
     refusal = RunTimeValueError(f"its {operator} node cannot be evaluated")
-    if operator not in _EVALUATED or node.domain not in ("", "ai.onnx"):
+    if operator not in _EVALUATED or node.domain:
         raise refusal
     if operator == "Constant":
         tensor = attributes.get("value", attributes.get("sparse_value"))

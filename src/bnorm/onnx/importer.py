@@ -65,8 +65,10 @@ def _lacks_shapes(model: onnx.ModelProto) -> bool:
     return any(not declared.issuperset(node.input[:1]) for node in norms)
 
 
-def nodes(source: loading.Source, fix_gamma: Iterable[str] = ()) -> list[Node]:
-    model = loading.load(source)
+def nodes(
+    source: loading.Source, fix_gamma: Iterable[str] = (), is_lean: bool = False
+) -> list[Node]:
+    model = loading.load(source, is_lean)
     with limits.damage_is_an_error():
         limits.check_expansion(model)
         if _lacks_shapes(model):
@@ -87,10 +89,13 @@ def layers(model: loading.Source, *, fix_gamma: Iterable[str] = ()) -> Layers:
     which MXNet's exporter fails to record. A node whose parameters are known only at run time is
     listed in the result's `unresolved`, with a warning.
     """
-    found = nodes(model, fix_gamma)
+    return as_layers(nodes(model, fix_gamma))
+
+
+def as_layers(found: list[Node]) -> Layers:
     result = Layers({node.output: node.layer for node in found if node.layer is not None})
     result.unresolved = {node.output: node.unresolved for node in found if node.unresolved}
     if result.unresolved:
         reasons = "; ".join(f"{output!r}: {why}" for output, why in result.unresolved.items())
-        warnings.warn(f"no layer could be made for {reasons}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"no layer could be made for {reasons}", RuntimeWarning, stacklevel=3)
     return result

@@ -3,7 +3,7 @@
 import collections
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,14 +20,14 @@ INPUTS = ("scale", "B", "input_mean", "input_var")
 
 
 def is_batch_norm(node: onnx.NodeProto) -> bool:
-    return node.op_type == "BatchNormalization" and node.domain in ("", "ai.onnx")
+    return node.op_type == "BatchNormalization" and not node.domain
 
 
 def name_of(node: onnx.NodeProto) -> str:
     return str(node.name or next(iter(node.output), ""))
 
 
-def mark_fixed_gamma(model: onnx.ModelProto, names: Iterable[str]) -> None:
+def named_nodes(model: onnx.ModelProto, names: Iterable[str]) -> Iterator[onnx.NodeProto]:
     """A node may be named by its own name or by its first output."""
     if not isinstance(names, Iterable):
         raise BadTypeError(f"fix_gamma is {names!r}; pass a list of node names")
@@ -43,8 +43,21 @@ def mark_fixed_gamma(model: onnx.ModelProto, names: Iterable[str]) -> None:
             raise BadValueError(
                 f"fix_gamma names {name!r}; the BatchNormalization nodes are {known}"
             )
-        for node in named:
-            node.attribute.append(onnx.helper.make_attribute(_FIX_GAMMA, 1))
+        yield from named
+
+
+def mark_fixed_gamma(model: onnx.ModelProto, names: Iterable[str]) -> None:
+    for node in named_nodes(model, names):
+        node.attribute.append(onnx.helper.make_attribute(_FIX_GAMMA, 1))
+
+
+def has_fixed_gamma(node: onnx.NodeProto) -> bool:
+    return any(attribute.name == _FIX_GAMMA for attribute in node.attribute)
+
+
+def unmark(node: onnx.NodeProto) -> None:
+    for attribute in [each for each in node.attribute if each.name == _FIX_GAMMA]:
+        node.attribute.remove(attribute)
 
 
 def attributes(node: onnx.NodeProto, linked: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ Place = tuple["Scope", str]
 
 
 def _opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    return {opset.domain: opset.version for opset in proto.opset_import}
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from bnorm.torch.comparison import compare
 from bnorm.torch.conversion import convert, fuse, revert
 from bnorm.torch.functional import batch_norm
 from bnorm.torch.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from bnorm.torch.porting import from_layer
 from bnorm.torch.reporting import report
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "batch_norm",
     "compare",
     "convert",
+    "from_layer",
     "fuse",
     "report",
     "revert",

@@ -13,9 +13,9 @@ from bnorm.arrays import NUMPY, Array
 from bnorm.arrays.torch_tensors import require_memory
 from bnorm.backend.native import job
 from bnorm.call import run
-from bnorm.definition.operands import Inputs, Running
 from bnorm.definition import conventions, running, statistics
 from bnorm.definition.layout import channel_axes
+from bnorm.definition.operands import Inputs, Running
 from bnorm.dispatch import eligibility, health
 from bnorm.errors import BadShapeError, BadTypeError, BadValueError
 from bnorm.torch import gpu, internals

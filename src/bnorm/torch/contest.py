@@ -46,7 +46,9 @@ def _timings(
         stack.enter_context(internals.unobserved())
         stack.enter_context(settings.changed(autotune=False))
         if internals.saved_tensor_hooks():  # a checkpoint must not count these tensors as its own
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+            )
         copies = Inputs._make(map(_copy, inputs))
         batch = None if batch is None else Batch._make(map(_copy, batch))
         dy = torch.ones_like(copies.x) if has_backward else None

@@ -40,7 +40,9 @@ def follower(tape: Tape, pools: bool = False) -> Any:
     key = "follower", device, pools, settings.current()
     if key not in cache.shortcuts:
         found = None
-        if not eligibility.objections("triton", Problem("forward", 2, 1, 1, "float32", device), TORCH):
+        if not eligibility.objections(
+            "triton", Problem("forward", 2, 1, 1, "float32", device), TORCH
+        ):
             try:
                 found = triton.BACKEND.follower(TORCH, device, pools)
             except Exception as error:

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 
 from bnorm.call.run import record
 from bnorm.definition import activations, conventions
-from bnorm.definition.conventions import CONVENTIONS, FROM_CONVENTION
+from bnorm.definition.conventions import CONVENTIONS, FROM_CONVENTION, flag
 from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import BadValueError
 from bnorm.torch import internals, routes, sync, tools
@@ -75,6 +75,7 @@ class Base(internals.BatchNormBase):
     ) -> None:
         rule = conventions.named(convention)
         activations.parse(activation)
+        frozen, fix_gamma = flag(frozen, "frozen"), flag(fix_gamma, "fix_gamma")
         if frozen and not track_running_stats:
             raise BadValueError("frozen=True needs stored statistics; leave track_running_stats on")
         eps = rule.eps if eps is FROM_CONVENTION else eps
@@ -85,7 +86,10 @@ class Base(internals.BatchNormBase):
         self.activation, self.axis = activation, axis
         self.convention, self.frozen = rule.name, frozen
         self.fix_gamma = rule.name == "mxnet" if fix_gamma is None else fix_gamma
-        self.skip_nonfinite, self.update_once = skip_nonfinite, update_once
+        self.skip_nonfinite, self.update_once = (
+            flag(skip_nonfinite, "skip_nonfinite"),
+            flag(update_once, "update_once"),
+        )
 
     def forward(self, input: Tensor, residual: Maybe = None) -> Tensor:
         if type(input) is not Tensor and isinstance(input, fx.Proxy):

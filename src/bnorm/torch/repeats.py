@@ -46,7 +46,9 @@ class Repeat:
             if plan.lasts:
                 self._plans[variant] = plan
         if plan.kernel.updating is not None:
-            return *run.taped(plan, inputs, None, run.record(Running, batch[1:4] + self._rule)), None
+            return *run.taped(
+                plan, inputs, None, run.record(Running, batch[1:4] + self._rule)
+            ), None
         if self._blend is None:
             return *batch.compute(plan, inputs), None
         stats = np.empty((statistics.ROWS, self._update[0]))
@@ -56,7 +58,11 @@ class Repeat:
         self._blend(
             job.pack_blend(NUMPY.address(stats), mean.data_ptr(), var.data_ptr(), at, *self._update)
         )
-        return y, run.record(run.Tape, (plan.call, plan.backend, stats, workspace, run.origin())), None
+        return (
+            y,
+            run.record(run.Tape, (plan.call, plan.backend, stats, workspace, run.origin())),
+            None,
+        )
 
 
 def _key(x: Tensor, options: Options, batch: Batch) -> Hashable:

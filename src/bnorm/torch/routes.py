@@ -131,7 +131,11 @@ def normalize(
     may_repeat = is_plain and not is_compiling and residual is None
     if not (is_plain or is_compiling):
         inputs = Inputs._make(map(pending.plain, inputs))
-    if not is_compiling and settings.current().autotune and _has_lost(inputs, options, batch, habit):
+    if (
+        not is_compiling
+        and settings.current().autotune
+        and _has_lost(inputs, options, batch, habit)
+    ):
         return _indirectly(STOCK, inputs, options, batch)
     if may_repeat and batch is not None:
         repeat = repeats.find(inputs, options, batch)

@@ -107,7 +107,9 @@ class _ByFormulas(torch.autograd.Function):
     """x has its channels last."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, eps: float, batch: Batch) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, eps: float, batch: Batch
+    ) -> Tensor:
         wide = composite.wide(x)
         mean, var = composite.moments(wide)
         stats = torch.stack([mean, var, var])

@@ -192,7 +192,10 @@ class Follower:
     def __init__(self, compiler: Compiler, pools: bool) -> None:
         pooled = dict.fromkeys(("gathered", "joined_count"), "float64" if pools else None)
         arrays = {"stats": "float64", **_BUFFERS, **pooled}
-        self._compiler, self._launch = compiler, compiler.bind(running.follow_batch, 1, arrays, (), {})
+        self._compiler, self._launch = (
+            compiler,
+            compiler.bind(running.follow_batch, 1, arrays, (), {}),
+        )
 
     def __call__(
         self,

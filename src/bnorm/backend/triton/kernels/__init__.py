@@ -6,5 +6,5 @@ leaves two float64 sums for each channel, which the next kernel adds in a fixed 
 atomics, so results are deterministic, and no state between calls, so any stream or graph may run.
 
 `forward` and `backward` hold the kernels, `running` the update, `activations` the formulas, and
-`tiles`, `sums` and `channels` the parts that they share. Names in capitals are fixed at compilation.
+`tiles`, `sums` and `channels` the parts that they share. Names in capitals are constants.
 """

@@ -136,7 +136,7 @@ def input_gradient(
     affine, invstd, at_centre = from_block(stats, channels, channel)
     if sums is not None:
         first, second = merge_sums(sums, tl.where(merges != 0, splits, 1), channels, channel)
-        keeps = (channel < channels) & (split == 0) & (merges != 0)
+        keeps = channel < tl.where((split == 0) & (merges != 0), channels, 0)
         if dweight is not None:
             put(dweight, channel, keeps, second, ADD_WEIGHT)
         if dbias is not None:

@@ -41,14 +41,14 @@ def completed(
     stats: tl.tensor,
     channels: tl.tensor,
     channel: tl.tensor,
-    keeps: tl.tensor,
+    kept: tl.tensor,
 ) -> tl.tensor:
-    """The mean, invstd, weight and bias. A program that `keeps` them fills the block `stats`."""
+    """The mean, invstd, weight and bias. Those of the channels below `kept` go into `stats`."""
     mask = channel < channels
     invstd = 1 / tl.sqrt(var + from_bits(eps_bits))
     scale, shift = read(weight, channel, mask, 1.0), read(bias, channel, mask, 0.0)
     if stats is not None:
-        place, pitch, mask = stats + channel, channels.to(tl.int64), mask & keeps
+        place, pitch, mask = stats + channel, channels.to(tl.int64), channel < kept
         tl.store(place + pitch * MEAN, mean, mask)
         tl.store(place + pitch * VAR, var, mask)
         tl.store(place + pitch * INVSTD, invstd, mask)

@@ -134,7 +134,7 @@ def fill_stats(
             follow(buffers, mean, var, share, count, channels, channel, mask)
     else:
         mean, var = read(given_mean, channel, mask, 0.0), read(given_var, channel, mask, 1.0)
-    completed(mean, var, weight, bias, eps_bits, stats, channels, channel, mask)
+    completed(mean, var, weight, bias, eps_bits, stats, channels, channel, channels)
 
 
 @triton.jit
@@ -173,20 +173,20 @@ def apply(
     split, channel, inner, tiles, place, column, steps, bounds = begin(
         outer, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
-    exists, keeps = channel < channels, (split == 0) & (merges != 0)
+    exists, kept = channel < channels, tl.where((split == 0) & (merges != 0), channels, 0)
     if given_mean is not None:
         mean, var = read(given_mean, channel, exists, 0.0), read(given_var, channel, exists, 1.0)
     elif merges != 0:
         count = (outer * inner).to(tl.float64)
         mean, var = _moments(x, partial, splits, inner, count, channels, channel)
-        if keeps & (kind != 0):
+        if (split == 0) & (kind != 0):
             buffers = running_mean, running_var, kind, unbiased
             share = share_of(share_bits, counter, 0)
             follow(buffers, mean, var, share, count, channels, channel, exists)
     else:
         mean, var = stat(stats, MEAN, channels, channel), stat(stats, VAR, channels, channel)
     mean, invstd, scale, shift = completed(
-        mean, var, weight, bias, eps_bits, stats, channels, channel, keeps
+        mean, var, weight, bias, eps_bits, stats, channels, channel, kept
     )
     affine = as_affine(mean, invstd, scale, shift)
 

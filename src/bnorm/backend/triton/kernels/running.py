@@ -26,8 +26,8 @@ def _move_as(
 ) -> tl.tensor:
     buffer = buffer.to(tl.pointer_type(TYPE))
     new = read(buffer, channel, mask, 0.0) * keep + added
-    put(buffer, channel, mask & writes, new, False)
-    if TYPE != tl.float64:
+    put(buffer, channel, writes, new, False)
+    if tl.float64 != TYPE:
         new = new.to(tl.float32).to(TYPE).to(tl.float32)
     return new.to(tl.float64)
 
@@ -153,8 +153,9 @@ def follow_batch(
         start, spoilt = channels * 0, tl.full((_CHANNELS,), 0, tl.float64)
         while start < channels:
             channel = start + lane
+            writes = channel < tl.where(turn == 0, channels, 0)
             mean, var = stat(stats, MEAN, channels, channel), stat(stats, VAR, channels, channel)
-            spoilt += follow(buffers, mean, var, share, count, channels, channel, turn == 0)
+            spoilt += follow(buffers, mean, var, share, count, channels, channel, writes)
             start += _CHANNELS
         is_allowed = (turn == 0) | (tl.sum(spoilt, 0) == 0)
         turn += 1

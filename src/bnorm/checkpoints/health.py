@@ -1,0 +1,116 @@
+"""What is wrong with a layer, and what to do about it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bnorm.layer import BatchNorm
+
+# Worst first. An error cannot give finite results, a warning may cost accuracy, and a note is
+# usual in a healthy model.
+LEVELS = ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
+_MOST_HALF = 65504
+_USUAL_EPS = 1e-5  # PyTorch's default, and the least that cuDNN took before 7.5
+_MEASURE_AGAIN = "measure the statistics again, by forward passes in training mode"
+
+
+class Finding(NamedTuple):
+    level: str
+    kind: str
+    what: str
+    advice: str
+
+
+def _share(chosen: np.ndarray) -> str:
+    return f"{np.count_nonzero(chosen)} of {chosen.size} channels"
+
+
+def _broken(layer: BatchNorm, arrays: dict[str, np.ndarray]) -> Iterator[Finding]:
+    for name, values in arrays.items():
+        if (bad := ~np.isfinite(values)).any():
+            cure = _MEASURE_AGAIN if name.startswith("running") else "train again from there"
+            advice = f"Take a checkpoint from before the first NaN or overflow, or {cure}"
+            yield Finding(ERROR, "not_finite", f"{name} is not finite in {_share(bad)}", advice)
+    mean, var = arrays["running_mean"], arrays["running_var"]
+    level = ERROR if (var + layer.eps <= 0).any() else WARNING
+    if (var < 0).any():
+        advice = f"Leave the statistics out of any optimizer or extrapolation, and {_MEASURE_AGAIN}"
+        yield Finding(
+            level, "negative_variance", f"the variance is negative in {_share(var < 0)}", advice
+        )
+    elif level == ERROR:
+        what = f"eps is 0, and so is the variance in {_share(var == 0)}"
+        yield Finding(ERROR, "zero_variance", what, "Use a positive eps")
+    if not mean.any() and ((var == 1).all() or not var.any()):
+        what = "the statistics have their starting values, so they were never updated"
+        advice = f"Unless the layer was folded or is unused, {_MEASURE_AGAIN}"
+        yield Finding(WARNING, "never_updated", what, advice)
+
+
+def _dead(layer: BatchNorm, weight: np.ndarray, var: np.ndarray) -> Iterator[Finding]:
+    """Weight decay kills some channels of most trained networks, so a few are only a note."""
+    flat, off = (var >= 0) & (var < layer.eps / 100), weight == 0
+    # With a weight that lives, any input that does vary is multiplied by 1 / sqrt(eps).
+    if (amplified := flat & (np.abs(weight) > 30 * layer.eps**0.5)).any():
+        what = f"the variance is far below eps in {_share(amplified)} whose weight is not small"
+        advice = (
+            "Their input was constant, and any change to it is amplified. Keep this eps when you "
+            f"port the layer, and after new data or quantization, {_MEASURE_AGAIN}"
+        )
+        yield Finding(WARNING, "small_variance", what, advice)
+    elif flat.any():
+        what = f"the variance is far below eps in {_share(flat)}"
+        yield Finding(NOTE, "small_variance", what, "They are dead, and can be pruned")
+    if off.all():
+        advice = "That is right only at the start of training. Check that the weights were loaded"
+        yield Finding(WARNING, "zero_weight", "the weight is 0 in every channel", advice)
+    elif off.any():
+        what = f"the weight is 0 in {_share(off)}"
+        yield Finding(NOTE, "zero_weight", what, "They give only their bias, and can be pruned")
+
+
+def _beyond_half(layer: BatchNorm, arrays: dict[str, np.ndarray]) -> Iterator[Finding]:
+    advice = "Keep this layer in float32 when you convert the model to float16"
+    for name, values in arrays.items():
+        if (large := np.isfinite(values) & (np.abs(values) > _MOST_HALF)).any():
+            what = f"{name} reaches {np.abs(values[large]).max():.3g}, which float16 cannot hold"
+            yield Finding(WARNING, "beyond_float16", what, advice)
+    var = arrays["running_var"]
+    lost = np.abs(var.astype(np.float16) - var) > 0.01 * np.abs(var + layer.eps)
+    if (lost := lost & (np.abs(var) < 1)).any():
+        what = f"the variance is too small for float16 in {_share(lost)}, and eps does not cover it"
+        yield Finding(WARNING, "beyond_float16", what, advice)
+
+
+def _settings(layer: BatchNorm) -> Iterator[Finding]:
+    if layer.fix_gamma and layer.weight is not None and (hidden := layer.weight != 1).any():
+        what = f"fix_gamma hides a stored gamma that is not 1 in {_share(hidden)}"
+        advice = (
+            "Most converters apply it. Port the layer with bnorm.torch.from_layer, "
+            "or mend an ONNX export with bnorm onnx --fix-gamma"
+        )
+        yield Finding(WARNING, "hidden_gamma", what, advice)
+    if np.float32(layer.eps) < np.float32(_USUAL_EPS):
+        what = f"eps is {layer.eps:g}, which cuDNN before 7.5 refuses"
+        yield Finding(NOTE, "eps_below_cudnn", what, "Use a later cuDNN, and do not raise eps")
+    if np.float32(layer.eps) != np.float32(_USUAL_EPS):
+        what = f"eps is {layer.eps:g}, and PyTorch's default is {_USUAL_EPS:g}"
+        advice = "A state dict does not carry it, so pass it to the module"
+        yield Finding(NOTE, "eps_not_pytorchs", what, advice)
+
+
+@np.errstate(all="ignore")
+def findings(layer: BatchNorm) -> list[Finding]:
+    """Worst first."""
+    held = {"weight": None if layer.fix_gamma else layer.weight, "bias": layer.bias}
+    held |= {"running_mean": layer.running_mean, "running_var": layer.running_var}
+    arrays = {name: a.astype(np.float64) for name, a in held.items() if a is not None}
+    var = arrays["running_var"]
+    found = [
+        *_broken(layer, arrays),
+        *_dead(layer, arrays.get("weight", np.ones_like(var)), var),
+        *_beyond_half(layer, arrays),
+        *_settings(layer),
+    ]
+    return sorted(found, key=lambda finding: LEVELS.index(finding.level))

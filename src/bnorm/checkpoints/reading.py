@@ -1,0 +1,159 @@
+"""`read`."""
+
+import collections
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from bnorm.arrays.base import ITEMSIZES
+from bnorm.call.check import check_eps
+from bnorm.definition import conventions
+from bnorm.definition.layout import Axis, channel_axes
+from bnorm.errors import BadTypeError, BadValueError, Error
+from bnorm.formats.stored import Stored
+from bnorm.layer import BatchNorm
+from bnorm.layer.state import ARRAYS, HIGHEST_RANK
+
+Value = TypeVar("Value")
+Setting: TypeAlias = Mapping[str, Value] | Value | None
+Source = str | os.PathLike[str]
+
+
+class Checkpoint(NamedTuple):
+    layers: dict[str, BatchNorm]
+    assumed: dict[str, dict[str, Any]]  # by layer: the settings that nobody gave
+
+
+def _checked(setting: str, value: Any) -> Any:
+    if setting == "eps":
+        return check_eps(value, frozen=True)
+    if setting == "momentum":
+        return conventions.check_momentum(value)
+    if setting == "axis":
+        channel_axes(value, HIGHEST_RANK)
+        return value
+    return bool(conventions.flag(value, setting))
+
+
+def _by_layer(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for setting, value in given.items():
+        if setting == "fix_gamma" and isinstance(value, list | tuple | set):
+            value = dict.fromkeys(value, True)
+        if value is None:
+            continue
+        pairs = value.items() if isinstance(value, Mapping) else dict.fromkeys(found, value).items()
+        for name, each in pairs:
+            if name not in found:
+                raise BadValueError(f"{setting} names {name!r}; the layers are {', '.join(found)}")
+            found[name][setting] = _checked(setting, each)
+    return found
+
+
+def _unique(layers: Iterable[Stored]) -> dict[str, Stored]:
+    found, seen = dict[str, Stored](), collections.Counter[str]()
+    for layer in layers:
+        name = base = str(layer.name)
+        while name in found:
+            seen[base] += 1
+            name = f"{base}#{seen[base] + 1}"
+        found[name] = layer
+    return found
+
+
+def _built(stored: Stored, given: Mapping[str, Any]) -> tuple[BatchNorm, dict[str, Any]]:
+    settings, (weight, bias, mean, var) = {**stored.settings, **given}, stored.arrays
+    held = {name: a for name, a in zip(ARRAYS, stored.arrays, strict=True) if a is not None}
+    if len({a.shape for a in held.values()}) > 1 or not mean.ndim:
+        raise BadValueError(f"its arrays differ: { {name: a.shape for name, a in held.items()} }")
+    if not all(a.dtype.name in ITEMSIZES for a in held.values()):
+        raise BadValueError(f"its arrays are not floats: {[a.dtype.name for a in held.values()]}")
+    own = {name: settings.pop(name, False) for name in ("scale", "var_includes_eps")}
+    if "scale" in stored.assumed and not own["scale"]:
+        weight, bias = None, weight
+    layer = BatchNorm(mean.shape, stored.convention, **settings)
+    channel_axes(layer.axis, HIGHEST_RANK)
+    layer.weight, layer.bias = (
+        a if a is None else a.astype(a.dtype.newbyteorder("=")) for a in (weight, bias)
+    )
+    layer.running_mean[...], layer.running_var[...] = mean, var
+    if own["var_includes_eps"]:
+        layer.running_var -= layer.eps
+        # A variance of 0 was stored as eps, rounded.
+        layer.running_var[np.abs(layer.running_var) < 1e-6 * layer.eps] = 0
+    layer.num_batches_tracked = stored.count
+    assumed = [name for name in stored.assumed if name not in given]
+    return layer, {name: own[name] if name in own else getattr(layer, name) for name in assumed}
+
+
+def opened(path: Source, symbol: Source | None = None, **given: Any) -> Checkpoint:
+    from bnorm.checkpoints import files
+
+    for name, value in ("path", path), ("symbol", symbol or ""):
+        if not isinstance(value, str | os.PathLike):
+            raise BadTypeError(f"{name} is of type {type(value).__name__}; pass a file's path")
+    with np.errstate(all="ignore"):
+        found = files.found_in(Path(path), None if symbol is None else Path(symbol))
+        if isinstance(found, dict):
+            for name, settings in _by_layer(given, found).items():
+                vars(found[name]).update(
+                    (k, v) for k, v in settings.items() if k in vars(found[name])
+                )
+            return Checkpoint(found, {})
+        named, checkpoint = _unique(found), Checkpoint({}, {})
+        for name, settings in _by_layer(given, named).items():
+            try:
+                checkpoint.layers[name], checkpoint.assumed[name] = _built(named[name], settings)
+            except Error as error:
+                raise BadValueError(f"cannot read {path}: in {name!r}, {error}") from error
+    return checkpoint
+
+
+def assumptions(checkpoint: Checkpoint) -> str | None:
+    """In words. None if no output depends on them."""
+    layers = collections.defaultdict(list)
+    for name, settings in checkpoint.assumed.items():
+        for setting, value in settings.items():
+            layers[setting, value].append(name)
+    if all(setting == "momentum" for setting, _ in layers):
+        return None
+    said = []
+    for (setting, value), names in layers.items():
+        which = ", ".join(map(repr, names[:3])) + (
+            f" and {len(names) - 3} more" if names[3:] else ""
+        )
+        is_general = len(names) == len(checkpoint.layers)
+        said.append(f"{setting}={value}" if is_general else f"{setting}={value} for {which}")
+    return "; ".join(said)
+
+
+def read(
+    path: Source,
+    *,
+    eps: Setting[float] = None,
+    momentum: Setting[float] = None,
+    axis: Setting[Axis] = None,
+    fix_gamma: Setting[bool] | Iterable[str] = None,
+    scale: Setting[bool] = None,
+    var_includes_eps: Setting[bool] = None,
+    symbol: Source | None = None,
+) -> dict[str, BatchNorm]:
+    """Each BatchNorm of a checkpoint, by its name there, as a layer with the same inference output.
+
+    The file may be MXNet's, Deeplearning4j's, Keras's, ONNX, safetensors or a PyTorch state dict.
+    One warning says what was assumed where it holds no settings. A setting that is given wins:
+    one value for all layers, or a dict by name. `fix_gamma` may be a list of names too.
+
+    `scale` says whether a Keras layer's only parameter is its gamma. `var_includes_eps` is for
+    Deeplearning4j up to 1.0.0-beta on a CPU. `symbol` is MXNet's JSON, if it lies elsewhere.
+    """
+    given = {"eps": eps, "momentum": momentum, "axis": axis, "fix_gamma": fix_gamma}
+    checkpoint = opened(path, symbol, **given, scale=scale, var_includes_eps=var_includes_eps)
+    if said := assumptions(checkpoint):
+        message = f"{path} does not hold every setting, so bnorm assumed {said}. Pass them to read"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return checkpoint.layers

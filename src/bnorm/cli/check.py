@@ -1,0 +1,84 @@
+"""`bnorm check`."""
+
+import collections
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from bnorm.checkpoints import health, reading
+from bnorm.cli import output
+from bnorm.layer import BatchNorm
+
+_FLAGS = ("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std")
+
+
+class Row(NamedTuple):
+    name: str
+    health: str
+    channels: tuple[int, ...]
+    convention: str
+    eps: float
+    momentum: float | None
+    axis: Any
+    flags: list[str]
+    assumed: list[str]
+    findings: list[health.Finding]
+
+
+def _row(name: str, layer: BatchNorm, assumed: list[str]) -> Row:
+    flags = [flag for flag in _FLAGS if getattr(layer, flag)]
+    flags += [f"no {part}" for part in ("weight", "bias") if getattr(layer, part) is None]
+    found, shape = health.findings(layer), layer.running_mean.shape
+    settings = layer.convention, layer.eps, layer.momentum, layer.axis
+    return Row(
+        name, found[0].level if found else health.OK, shape, *settings, flags, assumed, found
+    )
+
+
+def _print(rows: list[Row], assumptions: str | None) -> None:
+    output.print_table(
+        ("layer", "health", "channels", "eps", "momentum", "axis", "flags"),
+        (
+            (name, level, "x".join(map(str, shape)), f"{eps:g}", momentum, axis, ", ".join(flags))
+            for name, level, shape, _, eps, momentum, axis, flags, _, _ in rows
+        ),
+    )
+    # Each piece of advice is given once, under all that it answers.
+    groups: dict[tuple[str, str], dict[str, list[str]]] = collections.defaultdict(dict)
+    for row in rows:
+        for level, _, what, advice in row.findings:
+            groups[level, advice].setdefault(what, []).append(row.name)
+    for level, advice in sorted(groups, key=lambda key: health.LEVELS.index(key[0])):
+        print()
+        for what, names in groups[level, advice].items():
+            which = "every layer" if len(names) == len(rows) > 1 else ", ".join(names)
+            print(output.as_text(f"{level}: {which}: {what}"))
+        print(f"  {advice}.")
+    counts = collections.Counter(row.health for row in rows)
+    summary = ", ".join(f"{counts[level]} {level}" for level in health.LEVELS if counts[level])
+    print(f"\nBatchNorms by their worst finding: {summary}.")
+    if assumptions:
+        print(output.as_text(f"The file does not hold every setting. Assumed: {assumptions}."))
+
+
+def check(
+    file: Annotated[str, typer.Argument(help="A checkpoint that bnorm.read can open.")],
+    eps: Annotated[float | None, typer.Option(help="For a file that does not hold it.")] = None,
+    symbol: Annotated[str | None, typer.Option(help="MXNet's JSON, if it lies elsewhere.")] = None,
+    json: output.Json = False,
+) -> None:
+    """List a checkpoint's BatchNorms with their settings and their health, worst first."""
+    checkpoint = reading.opened(file, symbol, eps=eps)
+    rows = [
+        _row(name, layer, list(checkpoint.assumed.get(name, ())))
+        for name, layer in checkpoint.layers.items()
+    ]
+    rows.sort(key=lambda row: health.LEVELS.index(row.health))
+    if json:
+        output.print_json({"layers": rows})
+    elif rows:
+        _print(rows, reading.assumptions(checkpoint))
+    else:
+        print(f"{output.as_text(file)} has no BatchNorm.")
+    if rows and rows[0].health == health.ERROR:
+        raise typer.Exit(1)

@@ -1,0 +1,174 @@
+"""A Deeplearning4j zip. All parameters lie in one vector, so every layer's size must be known."""
+
+import graphlib
+import math
+import re
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from bnorm.formats.stored import MOST_CHECKED, Budget, FileError, Stored, json_member, member
+
+CONFIGURATION, COEFFICIENTS = "configuration.json", "coefficients.bin"
+_TYPES = {"LONG": ">i8", "INT": ">i4", "FLOAT": ">f4", "DOUBLE": ">f8", "HALF": ">f2"}
+_SHORT_COUNTS = ("DIRECT", "HEAP", "JAVACPP")
+_WRAPPERS = ("frozen", "frozenlayerwithbackprop", "lasttimestep", "timedistributed", "maskzero")
+_WITHOUT_PARAMETERS = re.compile(
+    r"activation|dropout|globalpooling|localresponsenormalization|mask|repeatvector|yolo2output"
+    r"|spaceto(depth|batch)|(cnn|cnn3d|rnn)?loss|(subsampling|pooling|upsampling|zeropadding|cropping)(\dd)?"
+)
+
+
+class _Layer(NamedTuple):
+    name: str
+    kind: str  # its class in lower case, less "layer"
+    settings: dict[str, Any]  # by keys in lower case, since "nIn" became "nin"
+    is_old: bool  # written by 1.0.0-alpha or before
+    is_frozen: bool
+
+
+def _unwrapped(value: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The class is under "@class", or was the only key of an object around the rest."""
+    if "@class" not in value:
+        ((kind, value),) = value.items()
+        return kind, value
+    return value["@class"].rpartition(".")[2], value
+
+
+def _layer(value: dict[str, Any], name: str | None, index: int) -> _Layer:
+    is_frozen = False
+    while True:
+        kind, settings = _unwrapped(value)
+        kind, name = kind.lower().removesuffix("layer"), name or settings.get("layerName")
+        if kind not in _WRAPPERS:
+            lowered = {key.lower(): each for key, each in settings.items()}
+            return _Layer(name or f"layer{index}", kind, lowered, "@class" not in value, is_frozen)
+        is_frozen |= kind.startswith("frozen")
+        value = settings.get("layer") or settings["underlying"]
+
+
+def _size(layer: _Layer) -> int:
+    name, kind, settings, _, _ = layer
+    if _WITHOUT_PARAMETERS.fullmatch(kind):
+        return 0
+    i, o, m = settings.get("nin", 0), settings.get("nout", 0), settings.get("depthmultiplier", 1)
+    sizes = [i, o, m, *settings.get("kernelsize", ())]
+    if len(sizes) > 8 or not all(type(n) is int and n >= 0 for n in sizes):
+        raise FileError(f"the sizes of the layer {name!r} are damaged")
+    k, bias = math.prod(sizes[3:]), o if settings.get("hasbias", True) else 0
+    if re.fullmatch(r"dense|(rnn)?output|embedding(sequence)?", kind):
+        return i * o + bias + (o if settings.get("haslayernorm") else 0)
+    if re.fullmatch(r"(de)?convolution(\dd)?", kind):
+        return i * o * k + bias
+    known = {
+        "batchnormalization": (2 if settings.get("lockgammabeta") else 4) * o,
+        "separableconvolution2d": i * m * k + i * m * o + bias,
+        "depthwiseconvolution2d": i * m * k + bias,
+        "lstm": 4 * o * (i + o + 1),
+        "graveslstm": 4 * o * (i + o + 1) + 3 * o,
+    }
+    if kind not in known:
+        written = settings.get("@class", kind)
+        raise FileError(
+            f"the size of the layer {name!r} ({written}) is unknown, so the BatchNorms' values "
+            "cannot be found in the parameter vector"
+        )
+    return known[kind]
+
+
+def _only_order(inputs: dict[str, list[str]], layers: dict[str, _Layer]) -> list[str]:
+    """Where the file stores none, the graph must leave its layers with parameters no choice."""
+    sorter, order, waiting = graphlib.TopologicalSorter(inputs), [], []
+    sorter.prepare()
+    while sorter.is_active():
+        ready = sorter.get_ready()
+        for name in ready:
+            if name in layers and _size(layers[name]):
+                waiting.append(name)
+            else:
+                sorter.done(name)
+        if len(waiting) > 1:
+            raise FileError(
+                f"it does not store whether the parameters of {waiting[0]!r} or {waiting[1]!r} "
+                "come first. Load and save it with Deeplearning4j 1.0.0-beta or later"
+            )
+        if not ready:
+            order.append(waiting.pop())
+            sorter.done(order[-1])
+    return order
+
+
+def _layers(configuration: dict[str, Any]) -> list[_Layer]:
+    if "confs" in configuration:
+        return [_layer(each["layer"], None, n) for n, each in enumerate(configuration["confs"])]
+    layers = {}
+    for name, vertex in configuration["vertices"].items():
+        _, vertex = _unwrapped(vertex)
+        _, vertex = _unwrapped(vertex["underlying"]) if "underlying" in vertex else (None, vertex)
+        if vertex.get("layerConf"):
+            layers[name] = _layer(vertex["layerConf"]["layer"], name, 0)
+    order = configuration.get("topologicalOrderStr")
+    order = order or _only_order(configuration["vertexInputs"], layers)
+    return [layers[name] for name in order if name in layers]
+
+
+def _bytes(file: IO[bytes], size: int) -> bytes:
+    if len(contents := file.read(size)) < size:
+        raise FileError(f"{COEFFICIENTS} is truncated")
+    return contents
+
+
+def _buffer(file: IO[bytes]) -> tuple[int, np.dtype[Any]]:
+    """The count and the type of the values that follow."""
+
+    def text() -> str:
+        return _bytes(file, *struct.unpack(">H", _bytes(file, 2))).decode()
+
+    code = ">I" if text() in _SHORT_COUNTS else ">Q"
+    (count,) = struct.unpack(code, _bytes(file, struct.calcsize(code)))
+    if (kind := text()) not in _TYPES:
+        raise FileError(f"{COEFFICIENTS} holds values of the unknown type {kind[:20]!r}")
+    return count, np.dtype(_TYPES[kind])
+
+
+def _stored(layer: _Layer, values: np.ndarray) -> Stored:
+    given, channels = layer.settings, layer.settings["nout"]
+    *parameters, mean, var = values.reshape(-1, channels)
+    if is_locked := not parameters:
+        gamma, beta = given.get("gamma", 1.0), given.get("beta", 0.0)
+        # Its own code on a CPU applies the two constants only if both differ from their defaults.
+        constants = (gamma, beta) if gamma != 1 and beta != 0 else (1.0, 0.0)
+        parameters = [np.full(channels, value, values.dtype) for value in constants]
+    if uses_log := bool(given.get("uselogstd")):
+        var = 10 ** (2 * var.astype(np.float64))
+    settings = {"eps": given.get("eps", 1e-5), "momentum": given.get("decay", 0.9)}
+    settings |= {"axis": -1 if given.get("cnn2dformat") == "NHWC" else 1}
+    settings |= {"use_log_std": uses_log, "lock_gamma_beta": is_locked}
+    settings |= {"use_global_stats": layer.is_frozen, "var_includes_eps": layer.is_old}
+    assumed = () if "uselogstd" in given else ("var_includes_eps",)
+    return Stored(layer.name, "dl4j", (parameters[0], parameters[1], mean, var), settings, assumed)
+
+
+def read(archive: zipfile.ZipFile) -> Iterator[Stored]:
+    layers, budget = _layers(json_member(archive, CONFIGURATION)), Budget()
+    sizes, info = list(map(_size, layers)), member(archive, COEFFICIENTS)
+    with archive.open(info) as file:
+        count, dtype = _buffer(file)  # of the vector's shape
+        file.seek(min(count, 256) * dtype.itemsize, 1)
+        count, dtype = _buffer(file)
+        if count != sum(sizes):
+            raise FileError(f"its layers have {sum(sizes):,} parameters, and its vector {count:,}")
+        if (offset := file.tell()) + count * dtype.itemsize > info.file_size:
+            raise FileError(f"{COEFFICIENTS} is truncated")
+        for layer, size in zip(layers, sizes, strict=True):
+            if layer.kind == "batchnormalization":
+                budget.spend(size, layer.name)
+                file.seek(offset)
+                values = np.frombuffer(_bytes(file, size * dtype.itemsize), dtype)
+                yield _stored(layer, values.astype(dtype.newbyteorder("=")))
+            offset += size * dtype.itemsize
+        if info.file_size <= MOST_CHECKED:
+            file.read()

@@ -1,0 +1,209 @@
+"""Keras 2 and 3: `.keras`, `.weights.h5` and `.h5`."""
+
+import collections
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from bnorm.arrays.numpy_arrays import dtype_named
+from bnorm.formats import states, zips
+from bnorm.formats.stored import Budget, FileError, Stored, json_member, member, parsed
+
+_UNKNOWN = ("eps", "momentum", "axis")
+_CLASS = re.compile(r"(sync_)?batch_normalization(_v\d)?(_\d+)?")
+_LIKELY_NAME = re.compile(r"batch_?norm|(^|[\W_])bn($|[\W_\d])", re.IGNORECASE)
+_NOT_LAYERS = re.compile(r"(^|/)_*(optimizer|metrics|compile_metrics|auc)")
+
+
+class _Configured(NamedTuple):
+    names: tuple[str, ...]  # those of its models, and its own
+    group: str  # in the newer formats
+    config: dict[str, Any]
+
+
+def _configured(entry: Any, names: tuple[str, ...], group: str) -> Iterator[_Configured]:
+    config = entry.get("config")
+    config = {"layers": config} if isinstance(config, list) else config or {}
+    if "moving_mean_initializer" in config or str(entry.get("class_name")).endswith(
+        "BatchNormalization"
+    ):
+        yield _Configured(names, group, config)
+    if isinstance(config.get("layer"), dict):  # TimeDistributed
+        yield from _configured(config["layer"], names, f"{group}layer/")
+    # A group is named by its layer's class, and by how many of that class came before it.
+    seen = collections.Counter[str]()
+    for layer in config["layers"] if isinstance(config.get("layers"), list) else ():
+        if isinstance(layer, dict) and isinstance(layer.get("config"), dict):
+            kind = re.sub(
+                r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", layer["class_name"]
+            ).lower()
+            place = (
+                f"{group}layers/{kind}_{seen[kind]}/" if seen[kind] else f"{group}layers/{kind}/"
+            )
+            seen[kind] += 1
+            name = layer["config"].get("name", kind)
+            yield from _configured(layer, (*names, name), place)
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+class _Weights:
+    """Only what hard links reach, so nothing outside the file."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self._file, self.budget, paths = file, Budget(), list[str]()
+        file.visit(paths.append)
+        self.paths = {path.replace("\\", "/"): path for path in paths}  # Keras 2 on Windows
+
+    def __getitem__(self, path: str) -> Any:
+        if path not in self.paths:
+            raise FileError(f"it has no {path}")
+        return self._file[self.paths[path]]
+
+    def array(self, path: str) -> np.ndarray:
+        dataset = self[path]
+        if dataset.is_virtual or dataset.external or dataset.dtype.itemsize > 8:
+            raise FileError(f"{path} is not an array of numbers that lies in this file")
+        self.budget.spend(dataset.size, path)
+        values = np.asarray(dataset[()])
+        return values.view(dtype_named("bfloat16")) if values.dtype == "V2" else values
+
+    def variables(self, group: str) -> list[str]:
+        found = list[str]()
+        while (path := f"{group}vars/{len(found)}") in self.paths:
+            found.append(path)
+        return found
+
+    def name(self, group: str) -> str | None:
+        has_vars = f"{group}vars" in self.paths
+        name = self[f"{group}vars"].attrs.get("name") if has_vars else None
+        return None if name is None else _text(name)
+
+
+def _with_config(layer: _Configured, arrays: list[Any]) -> Stored:
+    """`arrays` has None for the weight or the bias that is switched off."""
+    config, axis = layer.config, layer.config.get("axis", -1)
+    if isinstance(axis, list) and len(axis) > 1:  # its arrays then have x's rank
+        shape = [arrays[2].shape[each] for each in sorted(axis)]
+        arrays = [array if array is None else array.reshape(shape) for array in arrays]
+    if isinstance(axis, list):
+        axis = axis[0] if len(axis) == 1 else tuple(sorted(axis))
+    settings = {"eps": config.get("epsilon", 1e-3), "momentum": config.get("momentum", 0.99)}
+    settings |= {"axis": axis, "use_global_stats": not config.get("trainable", True)}
+    return Stored("/".join(layer.names), "keras", tuple(arrays), settings)
+
+
+def _is_norm(weights: _Weights, group: str) -> bool:
+    """In a list of layers a group has its class's name. Elsewhere it has an attribute's."""
+    *_, parent, own = "", "", *group.split("/")[:-1]
+    variables = weights.variables(group)
+    if not 2 <= len(variables) <= 7 or _NOT_LAYERS.search(group):
+        return False
+    shapes = {weights[path].shape for path in variables}
+    if len(shapes) > 1 or _CLASS.fullmatch(own):
+        return len(shapes) == 1
+    is_likely = parent != "layers" and _LIKELY_NAME.search(f"{own} {weights.name(group)}")
+    return len(shapes.pop()) == 1 and bool(
+        len(variables) == 4 or (is_likely and len(variables) < 4)
+    )
+
+
+def _without_config(weights: _Weights, group: str) -> Stored:
+    parts = group.split("/")[:-1]
+    names = [
+        weights.name("/".join(parts[: n + 1]) + "/") or part
+        for n, part in enumerate(parts)
+        if part != "layers"
+    ]
+    paths = weights.variables(group)
+    # Renormalization adds three more after the usual two to four.
+    *parameters, mean, var = map(weights.array, paths[:-3] if len(paths) > 4 else paths)
+    if len(parameters) == 1:
+        # Nothing says which of the two it is. A gamma starts at 1, and a beta at 0.
+        settings = {"scale": bool(np.median(parameters[0].astype(np.float64)) > 0.5)}
+        arrays = parameters[0], None, mean, var
+        return Stored("/".join(names), "keras", arrays, settings, (*_UNKNOWN, "scale"))
+    weight, bias = parameters or (None, None)
+    return Stored("/".join(names), "keras", (weight, bias, mean, var), {}, _UNKNOWN)
+
+
+def _by_class_and_order(weights: _Weights, model: Any) -> Iterator[Stored]:
+    configured = {each.group: each for each in _configured(model, (), "")}
+    for group, layer in configured.items():
+        has = layer.config.get("scale", True), layer.config.get("center", True), True, True
+        paths, count = weights.variables(group), sum(map(bool, has))
+        if len(paths) == count + (3 if layer.config.get("renorm") else 0):
+            found = iter(paths)
+            yield _with_config(layer, [weights.array(next(found)) if h else None for h in has])
+        else:
+            raise FileError(
+                f"{'/'.join(layer.names)!r} needs {count} arrays, and {group} has {len(paths)}"
+            )
+    # A subclassed model's config does not list its layers.
+    for path in states.in_natural_order(weights.paths):
+        if path.endswith("/vars") and path[:-4] not in configured and _is_norm(weights, path[:-4]):
+            yield _without_config(weights, path[:-4])
+
+
+def _listed(attributes: Any, key: str) -> list[str]:
+    """A long list is cut into attributes with numbers."""
+    keys = [each for each in attributes if re.fullmatch(rf"{key}\d*", each)]
+    return [_text(name) for each in states.in_natural_order(keys) for name in attributes[each]]
+
+
+def _by_name(weights: _Weights, root: str, tops: list[str], model: Any) -> Iterator[Stored]:
+    configured = collections.defaultdict(list)
+    for layer in _configured(model, (), ""):
+        configured[layer.names[0]].append(layer)
+    for top in dict.fromkeys([*tops, *configured]):
+        names = dict.fromkeys(_listed(weights[root + top].attrs, "weight_names"))
+
+        def get(name: str, budget: Budget, top: str = top) -> np.ndarray:
+            return weights.array(f"{root}{top}/{name}")
+
+        # The statistics are listed in the order of their layers.
+        found, layers = list(states.layers(names, get, weights.budget)), configured[top]
+        if not layers:
+            for each in found:
+                is_own = len(found) == 1 and re.fullmatch(
+                    rf"(.*/)?{re.escape(top)}(_\d+)?", each.name
+                )
+                yield each._replace(name=top if is_own else f"{top}/{each.name.rpartition('/')[2]}")
+            continue
+        if len(layers) != len(found):
+            raise FileError(f"{top!r} has {len(layers)} BatchNorms, and weights for {len(found)}")
+        for layer, each in zip(layers, found, strict=True):
+            has = [bool(layer.config.get(key, True)) for key in ("scale", "center")]
+            if has != [array is not None for array in each.arrays[:2]]:
+                raise FileError(f"the gamma and beta of {each.name!r} do not fit its settings")
+            yield _with_config(layer, list(each.arrays))
+
+
+def _from_hdf5(source: Any, model: Any) -> list[Stored]:
+    with h5py.File(source, "r", locking=False) as file:
+        weights = _Weights(file)
+        if "model_config" in file.attrs:
+            model = parsed(file.attrs["model_config"], "its model_config")
+        root = "model_weights/" if "model_weights" in weights.paths else ""
+        tops = _listed((weights["model_weights"] if root else file).attrs, "layer_names")
+        if root or tops:
+            return list(_by_name(weights, root, tops, model))
+        if not any(path.endswith("vars") for path in weights.paths):
+            raise FileError("it is HDF5, and holds no weights as Keras writes them")
+        return list(_by_class_and_order(weights, model))
+
+
+def read(path: Path, is_zip: bool) -> list[Stored]:
+    if not is_zip:
+        return _from_hdf5(path, {})
+    with zipfile.ZipFile(path) as archive:
+        model = json_member(archive, "config.json")
+        with zips.seekable(path, archive, member(archive, "model.weights.h5")) as source:
+            return _from_hdf5(source, model)

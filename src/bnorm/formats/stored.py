@@ -1,0 +1,67 @@
+"""What every reader of a checkpoint gives, and the limits that they share."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MOST_VALUES = 1 << 25  # in all of a file's BatchNorms. ResNet-152's have 300,000
+MOST_JSON = 64 << 20
+MOST_ARRAYS = 1 << 20
+# A member of a zip is read to its end, which checks its CRC, only if it is this small.
+MOST_CHECKED = 64 << 20
+
+
+class FileError(Exception):
+    """What is wrong with a checkpoint, in words that follow its name."""
+
+
+class Stored(NamedTuple):
+    """One BatchNorm of a file."""
+
+    name: str
+    convention: str
+    arrays: tuple[np.ndarray | None, np.ndarray | None, np.ndarray, np.ndarray]
+    settings: Mapping[str, Any]  # the layer's arguments, and `var_includes_eps`
+    assumed: tuple[str, ...] = ()  # the settings that the file does not hold
+    count: int = 0  # type: ignore[assignment]
+
+
+class Budget:
+    """A file can name one array many times, or claim a vast one that compresses to nothing."""
+
+    def __init__(self) -> None:
+        self._left = MOST_VALUES
+
+    def spend(self, count: int, name: str) -> None:
+        self._left -= max(count, 64)
+        if self._left < 0:
+            raise FileError(f"at {name!r}, its BatchNorms pass the limit of {MOST_VALUES:,} values")
+
+
+def member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
+    if name not in archive.namelist():
+        raise FileError(f"the zip has no {name}")
+    info = archive.getinfo(name)
+    # The other methods expand without a bound on each step.
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise FileError(f"{name} is compressed by another method than deflate")
+    return info
+
+
+def parsed(contents: bytes | str, name: str) -> Any:
+    if len(contents) > MOST_JSON:
+        raise FileError(f"{name} is larger than {MOST_JSON >> 20} MB")
+    try:
+        return json.loads(contents)
+    except RecursionError:
+        raise FileError(f"{name} is nested too deeply") from None
+    except ValueError as error:
+        raise FileError(f"{name} is not valid JSON: {error}") from error
+
+
+def json_member(archive: zipfile.ZipFile, name: str) -> Any:
+    with archive.open(member(archive, name)) as file:
+        return parsed(file.read(MOST_JSON + 1), name)

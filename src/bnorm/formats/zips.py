@@ -1,0 +1,51 @@
+"""A member of a zip as a file in which to seek."""
+
+import contextlib
+import io
+import shutil
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from bnorm.formats.stored import MOST_CHECKED, FileError
+
+_MOST_EXPANDED = 256 << 20  # or twenty times its compressed size
+
+
+class _Window(io.RawIOBase):
+    """`zipfile` goes back to a member's start for each seek, even if it is not compressed."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self._start, self._size = file, file.tell(), size
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return (
+            self._file.seek(self._start + offset + (0, self.tell(), self._size)[whence])
+            - self._start
+        )
+
+    def tell(self) -> int:
+        return self._file.tell() - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        contents = self._file.read(max(min(len(buffer), self._size - self.tell()), 0))
+        buffer[: len(contents)] = contents
+        return len(contents)
+
+
+@contextlib.contextmanager
+def seekable(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[Any]:
+    if info.compress_type == zipfile.ZIP_STORED and info.file_size > MOST_CHECKED:
+        with path.open("rb") as file:
+            file.seek(info.header_offset + 26)  # to the lengths of the name and the extra field
+            file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+            yield _Window(file, info.file_size)
+        return
+    if info.file_size > max(_MOST_EXPANDED, 20 * info.compress_size):
+        raise FileError(f"{info.filename} expands to {info.file_size:,} bytes, which is too many")
+    with tempfile.TemporaryFile() as copy, archive.open(info) as source:
+        shutil.copyfileobj(source, copy)
+        yield copy
