@@ -98,6 +98,36 @@ def oracle(
     return result
 
 
+def varied_oracle(x, weight, bias, *, dy, mask=None, ghost=None, renorm=None, axis=1, **options):
+    """The plain oracle on each run's true positions. `renorm` is (mean, var, rmax, dmax)."""
+    residual = options.pop("residual", None)
+    x, dy, added = (
+        np.moveaxis(wide(a), axis, -1) for a in (x, dy, x if residual is None else residual)
+    )
+    mask = np.ones(x.shape[:-1], bool) if mask is None else mask
+    (y, dx, g), dweight, dbias = np.zeros((3, *x.shape)), 0, 0
+    for start in range(0, len(x), ghost or len(x)):
+        chosen = np.zeros_like(mask)
+        chosen[start : start + (ghost or len(x))] = True
+        if not (chosen := chosen & mask).any():
+            continue
+        r, d, eps = 1, 0, options.get("eps", 1e-5)
+        if renorm:
+            own, sigma = oracle(x[chosen]), np.sqrt(renorm[1] + eps)
+            r = np.clip(np.sqrt(own.var + eps) / sigma, 1 / renorm[2], renorm[2])
+            d = np.clip((own.mean - renorm[0]) / sigma, -renorm[3], renorm[3])
+        given = {"dy": dy[chosen], "residual": None if residual is None else added[chosen]}
+        run = oracle(x[chosen], wide(weight) * r, wide(weight) * d + bias, **given, **options)
+        y[chosen], dx[chosen] = run.y, run.grads["x"]
+        g[chosen] = 0 if residual is None else run.grads["residual"]
+        dweight = dweight + r * run.grads["weight"] + d * run.grads["bias"]
+        dbias = dbias + run.grads["bias"]
+    whole = oracle(x[mask], **{name: options.get(name) for name in ("mean", "var")})
+    y, dx, g = (np.moveaxis(each, -1, axis) for each in (y, dx, g))
+    grads = {"x": dx, "weight": dweight, "bias": dbias, "residual": None if residual is None else g}
+    return SimpleNamespace(y=y, mean=whole.mean, var=whole.var, grads=grads)
+
+
 def away_from_kinks(dy, x, *parameters, **options):
     """dy with zeros where rounding may put z on either side of a kink. No side is wrong there."""
     if kinks := KINKS.get(name_of(options.get("activation"))):

@@ -7,7 +7,7 @@ from bnorm.arrays.base import Array, Form
 from bnorm.call import run
 from bnorm.call.check import gradient_names
 from bnorm.call.run import record
-from bnorm.definition import statistics
+from bnorm.definition import statistics, variations
 from bnorm.definition.activations import Spelled
 from bnorm.definition.layout import Axis
 from bnorm.definition.operands import Grads, Inputs, Options, Wanted
@@ -49,8 +49,11 @@ class Saved:
 
     @property
     def count(self) -> int:
-        """Values in each channel."""
-        return self._call.problem.count
+        """Values in each channel. With a mask on a GPU, asking waits for the device."""
+        problem = self._call.problem
+        if problem.masked and problem.channels:
+            return int(self._tape.stats[statistics.COUNT, 0])
+        return problem.count
 
     @property
     def backend(self) -> str:
@@ -71,6 +74,8 @@ def forward(
     eps: float = 1e-5,
     activation: Spelled = None,
     residual: Array = None,
+    mask: Array = None,
+    ghost: int | None = None,
     out: Array = None,
     backend: str | None = None,
 ) -> tuple[Array, Saved]:
@@ -80,10 +85,14 @@ def forward(
     constants. `axis` is the channel axis, or a tuple of adjacent axes. `activation` is None,
     a name such as "relu", or ("leaky_relu", slope). With `backend` the call runs there or raises.
 
+    Only the positions where `mask` is True count, and y is 0 at the others. It has x's shape
+    without the channel axis. With `ghost`, each run of so many samples has its own statistics.
+
     Returns y, with the kind, dtype and memory order of x, and what `backward` needs.
     """
     inputs = record(Inputs, (x, weight, bias, mean, var, residual))
-    y, tape = run.forward(inputs, record(Options, (axis, eps, activation, backend)), out)
+    variation = None if mask is None and ghost is None else variations.of(mask, ghost)
+    y, tape = run.forward(inputs, record(Options, (axis, eps, activation, backend, variation)), out)
     return y, Saved(tape, x, residual)
 
 
@@ -98,12 +107,14 @@ def infer(
     eps: float = 1e-5,
     activation: Spelled = None,
     residual: Array = None,
+    mask: Array = None,
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
     """As `forward` with stored statistics, saving nothing. `out` may be x or the residual."""
     inputs = record(Inputs, (x, weight, bias, mean, var, residual))
-    return run.infer(inputs, record(Options, (axis, eps, activation, backend)), out)
+    variation = None if mask is None else variations.of(mask)
+    return run.infer(inputs, record(Options, (axis, eps, activation, backend, variation)), out)
 
 
 def backward(

@@ -11,6 +11,7 @@ from bnorm.arrays import NUMPY, Array, Info
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend import registry
 from bnorm.call import check, run
+from bnorm.definition import variations
 from bnorm.definition.activations import Spelled
 from bnorm.definition.description import Call
 from bnorm.definition.layout import Axis, dense_strides
@@ -120,6 +121,8 @@ def explain(
     eps: float = 1e-5,
     activation: Spelled = None,
     residual: Array = None,
+    mask: Array = None,
+    ghost: int | None = None,
     out: Array = None,
     backend: str | None = None,
     dtype: object = None,
@@ -145,7 +148,8 @@ def explain(
 
     first = "infer" if op == "infer" else "forward"
     inputs = Inputs(info, weight, bias, mean, var, residual)
-    call = describe_call(first, inputs, Options(axis, eps, activation), out)
+    options = Options(axis, eps, activation, None, variations.of(mask, ghost))
+    call = describe_call(first, inputs, options, out)
     strict = run.strict_backend(backend)
     is_imagined = info.library is NUMPY and call.problem.device_type == "cuda"
     if cudnn_version is not None and not is_imagined:

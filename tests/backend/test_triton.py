@@ -19,7 +19,8 @@ COUNTED = [
 
 
 @pytest.mark.parametrize(
-    ("architecture", "scenarios"), [(90, COUNTED), (80, ["other_types_and_activations"])]
+    ("architecture", "scenarios"),
+    [(90, COUNTED), (80, ["other_types_and_activations", "variations"])],
 )
 def test_on_a_stub_driver(architecture, scenarios, tmp_path):
     script, scenarios = DATA.parent / "backend/triton_on_a_stub.py", [*scenarios, "machine_code"]

@@ -140,6 +140,14 @@ def other_types_and_activations():
     assert state.launches[-1].name == "input_gradient"
 
 
+def variations():
+    for shape, layout in ((6, 8, 4, 4), torch.contiguous_format), ((6, 24, 3, 3), LAST):
+        x = torch.empty(shape, memory_format=layout).requires_grad_()
+        module, state.launches = bt.BatchNorm2d(shape[1], ghost=4, renorm=(2, 1)), []
+        module(x, mask=torch.ones(6, *shape[2:], dtype=torch.bool)).backward(x)
+        assert len(state.launches) == 6
+
+
 def main_loop(kernel):
     """The first cycle of blocks that loads a tensor's values. The others load float64 sums."""
     pieces = re.split(r"^(?=\$L__BB\w+:|// %bb)", kernel.asm["ptx"], flags=re.MULTILINE)
@@ -172,6 +180,8 @@ def machine_code():
         vector = kernel.src.constants[kernel.src.fn.arg_names.index("VEC"),]
         loop = main_loop(kernel)
         accesses = re.findall(r"(?:ld|st)\.global\S*", loop)
+        if kernel.src.signature["truth"] != "constexpr":
+            accesses = [each for each in accesses if each.startswith("st")]
         assert vector == 1 or all(".v" in access for access in accesses), (kernel.name, accesses)
         assert ".f64" not in loop, kernel.name
         assert "bar.sync" not in loop, kernel.name

@@ -18,7 +18,7 @@ import bnorm.torch as bt
 RANK, DEVICE = int(sys.argv[1]), sys.argv[3]
 
 
-def against_the_joined_batch(parts, **options):
+def against_the_joined_batch(parts, mask=None, **options):
     """This rank's results equal those of one process that has all the parts."""
     torch.manual_seed(0)
     joined = torch.cat(parts).to(DEVICE)
@@ -31,7 +31,7 @@ def against_the_joined_batch(parts, **options):
 
     def run(layer, rows):
         inputs = [t[rows].clone().requires_grad_() for t in (joined, residual)]
-        y = layer(*inputs)
+        y = layer(*inputs, mask=None if mask is None else mask[rows].to(DEVICE))
         return y, *torch.autograd.grad(y, [*inputs, *layer.parameters()], dy[rows])
 
     want, got = run(single, slice(None)), run(module, mine)
@@ -83,6 +83,7 @@ def on_triton():
         against_the_joined_batch([torch.randn(n, 300) + 1e4 + n for n in (0, 5, 3)], momentum=None)
         uneven_and_one_empty()
         all_empty()
+        masked()
 
 
 def without_kernels():
@@ -91,6 +92,24 @@ def without_kernels():
         parts = [torch.randn(n, 5, 3, generator=torch.manual_seed(n)).double() for n in (2, 0, 3)]
         against_the_joined_batch(parts, activation="silu", dtype=torch.float64)
         one_collective_each_way()
+        masked()
+
+
+def masked():
+    torch.manual_seed(1)
+    mask = (torch.rand(7, 6) < 0.7) & (torch.arange(7) > 1)[:, None]
+    x = torch.randn(7, 2, 6).masked_fill(~mask[:, None], torch.nan)
+    against_the_joined_batch(x.split([2, 2, 3]), mask, activation="silu")
+    with pytest.raises(bnorm.UnsupportedError, match="ghost"):
+        bt.SyncBatchNorm(2, ghost=2, device=DEVICE)(x.to(DEVICE))
+
+
+def recalibrating():
+    model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(1, device=DEVICE))
+    bt.recalibrate(model, ([column(0, 2)], [column(4, 6), column(8, 10)], [])[RANK])
+    assert (model.module.running_mean.item(), model.module.running_var.item()) == (5, 14)
+    with pytest.raises(bnorm.Error if RANK else ValueError, match="rank 0" if RANK else "1 value"):
+        bt.recalibrate(model, [column(*range(1 + RANK))])
 
 
 def one_collective_each_way():

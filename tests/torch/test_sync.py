@@ -20,6 +20,8 @@ SCENARIOS = [
     "subclasses_and_lazy_layers",
     "fused_blocks",
     "recomputing",
+    "masked",
+    "recalibrating",
     "without_kernels",
 ]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}

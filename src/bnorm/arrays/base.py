@@ -95,8 +95,11 @@ class Library(ABC):
     def block(self, rows: int, channels: int, device: str) -> Array:
         """Room for float64 per-channel values."""
 
+    def whole(self, block: Array) -> Array:
+        """A block, as a view that is one of this library's arrays."""
+        return block
+
     def rows(self, block: Array) -> Sequence[Array]:
-        """The rows of a block, as views that are this library's arrays."""
         return list(block)
 
     @abstractmethod

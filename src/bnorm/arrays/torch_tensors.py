@@ -160,8 +160,11 @@ class _Torch(Library):
     def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         return guard(arrays) if all(type(array) in PLAIN for array in arrays) else None
 
+    def whole(self, block: Array) -> Array:
+        return torch.from_numpy(block) if type(block) is np.ndarray else block
+
     def rows(self, block: Array) -> Sequence[Array]:
-        return (torch.from_numpy(block) if type(block) is np.ndarray else block).unbind()
+        return self.whole(block).unbind()
 
     def flat(self, array: Array) -> Array:
         if array.is_cpu:

@@ -27,6 +27,13 @@ class Updating(Protocol):
         """As `Forward`, with the running update in the same launches. It skips no update."""
 
 
+class Varied(Protocol):
+    def __call__(
+        self, inputs: Inputs, y: Array, z: Array, sections: Array, mask: Array, renorm: Array, /
+    ) -> None:
+        """As `Forward`, for a problem with a variation. See `sections`."""
+
+
 class Backward(Protocol):
     def __call__(self, given: Upstream, out: Grads, /) -> None:
         """Write, or add to, the gradients that are given."""
@@ -44,6 +51,7 @@ class Kernel(NamedTuple):
     description: str
     nbytes: int = 0
     updating: Updating | None = None
+    varied: Varied | None = None
 
 
 class Support(NamedTuple):
@@ -56,6 +64,7 @@ class Support(NamedTuple):
     frozen_backward: bool = True
     stages: bool = True
     sparse: bool = False
+    variations: bool = False
 
     def objections(self, problem: Problem) -> list[str]:
         found = []
@@ -73,6 +82,8 @@ class Support(NamedTuple):
             found.append("a residual is given; it cannot fuse the add")
         if problem.op == "backward" and problem.frozen and not self.frozen_backward:
             found.append("the statistics are frozen; it has no backward for that")
+        if problem.is_varied and not self.variations:
+            found.append("a mask, ghost batches or renormalization is wanted; it has none of them")
         if problem.stage and not self.stages:
             found.append(f"the stage {problem.stage!r} is wanted alone; it runs whole calls only")
         return found

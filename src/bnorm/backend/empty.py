@@ -22,4 +22,8 @@ def prepare(problem: Problem, library: Library) -> Kernel:
             if target is not None and name not in problem.accumulate:
                 target[...] = 0
 
-    return Kernel(forward, backward, "none, as x is empty")
+    def varied(inputs: Inputs, y: Array, z: Array, sections: Array, *rest: Array) -> None:
+        for start in range(0, 0 if sections is None else len(sections), statistics.SECTION):
+            forward(inputs, y, z, sections[start:])
+
+    return Kernel(forward, backward, "none, as x is empty", varied=varied)

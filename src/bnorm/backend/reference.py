@@ -6,7 +6,7 @@ import numpy as np
 
 from bnorm.arrays import Array, Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
-from bnorm.definition import statistics
+from bnorm.definition import statistics, variations
 from bnorm.definition.operands import Grads, Inputs, Upstream
 from bnorm.definition.problem import GRADIENTS, Problem
 
@@ -67,39 +67,82 @@ def _read(library: Library, shape: tuple[int, ...], *given: Array) -> list[Array
     return [None if a is None else library.flat(a).astype(np.float64).reshape(shape) for a in given]
 
 
+class _Run:
+    """The positions of a run that count, packed into a tensor of their own."""
+
+    def __init__(self, problem: Problem, index: int, mask: Array, stats: np.ndarray) -> None:
+        self._rows = slice(index * problem.run_rows, (index + 1) * problem.run_rows)
+        self._true = None if mask is None else mask.reshape(problem.outer, -1)[self._rows]
+        self.stats = stats[index * statistics.SECTION :][: statistics.ROWS]
+
+    def packed(self, tensor: Array) -> Array:
+        if tensor is None or self._true is None:
+            return tensor if tensor is None else tensor[self._rows]
+        return tensor[self._rows].swapaxes(1, 2)[self._true][:, :, None]
+
+    def scatter(self, tensor: np.ndarray, values: np.ndarray) -> None:
+        if self._true is None:
+            tensor[self._rows] = values
+        else:
+            tensor[self._rows] = 0
+            tensor[self._rows].swapaxes(1, 2)[self._true] = values[:, :, 0]
+
+
 @np.errstate(all="ignore")
 def _forward(
-    problem: Problem, library: Library, inputs: Inputs, y: Array, z: Array, stats: Array
+    problem: Problem,
+    library: Library,
+    inputs: Inputs,
+    y: Array,
+    z: Array,
+    stats: Array,
+    mask: Array = None,
+    renorm: Array = None,
 ) -> None:
-    x, residual = _read(library, problem.shape, inputs.x, inputs.residual)
+    whole_x, residual = _read(library, problem.shape, inputs.x, inputs.residual)
     weight, bias, mean, var = _read(library, (-1,), *inputs[1:5])
-    if not problem.frozen:
-        mean, var = moments(x)
     stats = np.empty((statistics.ROWS, problem.channels)) if stats is None else stats
-    statistics.fill(stats, mean, var, problem.eps, weight, bias)
-    if y is not None:
-        _, values = normalize(x, stats, residual)
-        store(library.flat(y), activate(problem, values), add=False)
-        if z is not None:
-            store(library.flat(z), values, add=False)
+    for run in (_Run(problem, index, mask, stats) for index in range(problem.runs)):
+        x = run.packed(whole_x)
+        if not problem.frozen:
+            mean, var = moments(x) if len(x) else np.zeros((2, problem.channels))
+        statistics.fill(run.stats, mean, var, problem.eps, weight, bias)
+        if renorm is not None:
+            r, d = variations.corrections(mean, var, problem.eps, renorm)
+            run.stats[statistics.BIAS] += run.stats[statistics.WEIGHT] * d
+            run.stats[statistics.WEIGHT] *= r
+        if y is not None:
+            _, values = normalize(x, run.stats, run.packed(residual))
+            run.scatter(library.flat(y).reshape(problem.shape), activate(problem, values))
+            if z is not None:
+                run.scatter(library.flat(z).reshape(problem.shape), values)
 
 
 @np.errstate(all="ignore")
 def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
-    x, dy, residual = _read(library, problem.shape, *given[:3])
-    stats, joined = given.stats, given.joined
-    xhat, g = upstream(problem, x, dy, residual, stats)
-    dbias, dweight = channel_sum(g), channel_sum(g * xhat)
-    means = np.stack([dbias, dweight]) / problem.count if joined is None else joined.means
-    dx = input_gradient(problem, xhat, g, stats, means) if "x" in problem.needs else g
-    for name, target, values in zip(GRADIENTS, out, (dx, dweight, dbias, g), strict=True):
+    tensors = _read(library, problem.shape, *given[:3])
+    (dx, dresidual), sums = (
+        np.empty((2, *problem.shape)),
+        np.zeros((2, problem.runs, problem.channels)),
+    )
+    for index in range(problem.runs):
+        run = _Run(problem, index, given.mask, given.stats)
+        x, dy, residual = map(run.packed, tensors)
+        xhat, g = upstream(problem, x, dy, residual, run.stats)
+        if len(x):
+            sums[:, index] = channel_sum(g), channel_sum(g * xhat)
+        count = x.shape[0] * x.shape[2]
+        means = sums[:, index] / count if given.joined is None else given.joined.means
+        run.scatter(dx, input_gradient(problem, xhat, g, run.stats, means))
+        run.scatter(dresidual, g)
+    for name, target, values in zip(GRADIENTS, out, (dx, sums[1], sums[0], dresidual), strict=True):
         if target is not None:
             store(library.flat(target), values, add=name in problem.accumulate)
 
 
 class Reference(Backend):
     name = "reference"
-    support = Support()
+    support = Support(variations=True)
 
     def load(self) -> str:
         return f"NumPy {np.__version__}"
@@ -107,7 +150,7 @@ class Reference(Backend):
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         forward = functools.partial(_forward, problem, library)
         backward = functools.partial(_backward, problem, library)
-        return Kernel(forward, backward, "two passes in float64")
+        return Kernel(forward, backward, "two passes in float64", varied=forward)
 
 
 BACKEND = Reference()

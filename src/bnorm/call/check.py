@@ -14,6 +14,7 @@ from bnorm.definition.description import Call, Slot
 from bnorm.definition.layout import Layout, channel_axes, collapse
 from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
 from bnorm.definition.problem import GRADIENTS, Problem
+from bnorm.definition.variations import Variation
 from bnorm.errors import BadShapeError, BadTypeError, BadValueError
 
 _PER_CHANNEL = ("weight", "bias", "mean", "var")
@@ -103,7 +104,16 @@ def forward_call(
         raise BadTypeError(f"x has dtype {info.dtype}; use one of {', '.join(ITEMSIZES)}")
     if math.prod(max(size, 1) for size in info.shape) > _MOST_VALUES:
         raise BadValueError(f"x has shape {info.shape}; no array has more than 2^59 values")
-    layout = collapse(info.shape, info.strides, channel_axes(options.axis, len(info.shape)))
+    axes, (mask, ghost, renorm) = (
+        channel_axes(options.axis, len(info.shape)),
+        options.variation or Variation(),
+    )
+    ghost = ghost if inputs.mean is None else None
+    if ghost is not None and 0 in axes:
+        raise BadValueError(
+            f"ghost cuts axis 0 into runs, and axis {options.axis} puts channels there"
+        )
+    layout = collapse(info.shape, info.strides, axes, by_sample=ghost is not None)
     slots = {
         name: None if array is None else _per_channel(name, array, layout, info.device)
         for name, array in zip(_PER_CHANNEL, per_channel, strict=True)
@@ -127,6 +137,9 @@ def forward_call(
         residual=residual is not None,
         sparse=info.sparse,
         frozen=not missing,
+        masked=mask is not None,
+        ghost=ghost,
+        renorm=renorm is not None,
         weight=weight,
         bias=bias,
         mean=mean,

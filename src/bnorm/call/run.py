@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 from bnorm import settings
 from bnorm.arrays import GUARDED, SIGNERS, Array
-from bnorm.call import check, copies
+from bnorm.backend import sections
+from bnorm.call import check, copies, masks
 from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
 from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Options, Running, Sums, Upstream, Wanted
+from bnorm.definition.variations import Variation
 from bnorm.dispatch import cache, choice
 from bnorm.errors import Error, UnsupportedError
 from bnorm.host import stacks
@@ -65,6 +67,7 @@ class Tape(NamedTuple):
     stats: Array
     workspace: Array = None
     origin: tuple[settings.Settings, int] | None = None  # any `config` in force, and its thread
+    mask: Array = None
 
 
 def origin() -> tuple[settings.Settings, int] | None:
@@ -107,12 +110,13 @@ def strict_backend(backend: object) -> str | None:
 
 def are_plain(options: Options) -> bool:
     """Whether equal options mean the same. True and 1.0 equal 1, but are no axis."""
-    axis, eps, activation, backend = options
+    axis, eps, activation, backend, variation = options
     is_named = activation is None or type(activation) in (str, Activation)
     return (
         type(axis) is int
         and type(eps) is float
         and is_named
+        and variation is None
         and (backend is None or type(backend) is str)
     )
 
@@ -121,7 +125,9 @@ def plan_forward(
     op: str, inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
 ) -> Plan:
     signers = SIGNERS
-    (x, weight, bias, mean, var, residual), (axis, eps, activation, _) = inputs, options
+    (x, weight, bias, mean, var, residual), (axis, eps, activation, _, variation) = inputs, options
+    if variation is not None:
+        options = options._replace(variation=variation.kind)
     try:
         key: Any = (
             op,
@@ -149,7 +155,7 @@ def plan_forward(
 
 
 def write(
-    plan: Plan, inputs: Inputs, out: Array, stats: Array, moves: Running | None = None
+    plan: Plan, inputs: Inputs, out: Array, stats: Array, extra: Running | Variation | None = None
 ) -> tuple[Array, Array, Array]:
     """Run a forward kernel. Returns y, z if the plan has it, and the kernel's workspace."""
     if _stack.is_small:
@@ -160,14 +166,23 @@ def write(
     else:
         dense, (y, z) = plan.copies.enter(inputs, (out, None))
         inputs = Inputs(*dense)
-    if moves is None:
+    if extra is None:
         workspace = plan.kernel.forward(inputs, y, z, stats)
-    else:
+    elif isinstance(extra, Running):
         assert plan.kernel.updating is not None
-        workspace = plan.kernel.updating(inputs, y, z, stats, moves)
+        workspace = plan.kernel.updating(inputs, y, z, stats, extra)
+    else:
+        workspace = sections.forward(plan.call, plan.kernel, inputs, y, z, stats, extra)
     if not plan.direct:
         y, z = plan.copies.leave((out, None), (y, z))
     return y, z, workspace
+
+
+def checked(plan: Plan, variation: Variation | None) -> Variation | None:
+    """With a mask of its own. None if it has no effect, as ghost batches with stored statistics."""
+    if variation is None or not plan.call.problem.is_varied:
+        return None
+    return variation._replace(mask=masks.own_copy(plan.call, variation.mask))
 
 
 def _infer_by_shortcut(inputs: Inputs, options: Options) -> Array:
@@ -194,6 +209,8 @@ def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
     if type(x) in GUARDED and out is None and inputs[5] is None and are_plain(options):
         return _infer_by_shortcut(inputs, options)
     plan = plan_forward("infer", inputs, options, out)
+    if options[4] is not None:
+        return write(plan, inputs, out, None, checked(plan, options[4]))[0]
     if plan.direct and (new_y := plan.allocators[0]):
         plan.kernel.forward(inputs, y := new_y(x), None, None)
         return y
@@ -201,18 +218,21 @@ def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
 
 
 def taped(
-    plan: Plan, inputs: Inputs, out: Array = None, moves: Running | None = None
+    plan: Plan, inputs: Inputs, out: Array = None, extra: Running | Variation | None = None
 ) -> tuple[Array, Tape]:
-    call = plan.call
-    stats = call.library.block(statistics.ROWS, call.problem.channels, call.problem.device)
-    y, _, workspace = write(plan, inputs, out, stats, moves)
-    return y, record(Tape, (call, plan.backend, stats, workspace, origin()))
+    call, rows, mask = plan.call, statistics.ROWS, None
+    if type(extra) is Variation:
+        rows, mask = call.problem.block_rows, extra.mask
+    stats = call.library.block(rows, call.problem.channels, call.problem.device)
+    y, _, workspace = write(plan, inputs, out, stats, extra)
+    return y, record(Tape, (call, plan.backend, stats, workspace, origin(), mask))
 
 
 def forward(
     inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
 ) -> tuple[Array, Tape]:
-    return taped(plan_forward("forward", inputs, options, out, stage), inputs, out)
+    plan, variation = plan_forward("forward", inputs, options, out, stage), options[4]
+    return taped(plan, inputs, out, None if variation is None else checked(plan, variation))
 
 
 def backward(
@@ -230,11 +250,11 @@ def backward(
     Between a model's convolutions, with cold caches, the checks of `out` take 300 us.
     """
     signers = SIGNERS
-    forward, forward_backend, stats, workspace, began = tape
+    forward, forward_backend, stats, workspace, began, mask = tape
     if began is not None and _has_moved(began):
         with as_in_forward(tape):
             return backward(tape, x, dy, residual, wanted, out, joined, room)
-    given = record(Upstream, (x, dy, residual, stats, workspace, joined))
+    given = record(Upstream, (x, dy, residual, stats, workspace, joined, mask))
     try:
         key: Any = (
             forward,

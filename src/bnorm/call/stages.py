@@ -17,6 +17,7 @@ from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
 from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Options, Sums, Wanted
+from bnorm.definition.variations import Variation
 
 _PARAMETERS = frozenset(("weight", "bias"))
 
@@ -39,10 +40,11 @@ def apply(
     rows = call.library.rows(tape.stats)
     mean, var = rows[statistics.MEAN], rows[statistics.VAR]
     inputs = Inputs(x, rows[statistics.WEIGHT], rows[statistics.BIAS], mean, var, residual)
-    options = Options(call.layout.axes[0], call.problem.eps, activation)
+    variation = None if tape.mask is None else Variation(tape.mask)
+    options = Options(call.layout.axes[0], call.problem.eps, activation, None, variation)
     with run.as_in_forward(tape):
         plan = run.plan_forward("infer", inputs, options, out, "apply" if keep_z else None)
-    return run.write(plan, inputs, out, None)[:2]
+    return run.write(plan, inputs, out, None, variation)[:2]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,7 +59,7 @@ def followed_by(tape: Tape, activation: Activation | None, residual: bool) -> Ta
     problem = tape.call.problem
     if problem.activation == activation and problem.residual == residual:
         return tape
-    return Tape(_followed_by(tape.call, activation, residual), None, tape.stats, None, tape.origin)
+    return Tape(_followed_by(tape.call, activation, residual), None, tape.stats, None, *tape[4:])
 
 
 def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool) -> Array:

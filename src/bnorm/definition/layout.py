@@ -56,8 +56,13 @@ def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return [next(ranked) if stride else axis for axis, stride in enumerate(strides)]
 
 
-def collapse(shape: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...]) -> Layout:
+def collapse(
+    shape: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...], by_sample: bool = False
+) -> Layout:
+    """`by_sample` keeps the values of each sample together."""
     result_order = order = _memory_order(shape, strides)
+    if by_sample:
+        order = [0, *(axis for axis in order if axis)]
     real = [axis for axis in order if shape[axis] != 1]
     places = [place for place, axis in enumerate(real) if axis in axes]
     if places and places[-1] - places[0] >= len(places):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from bnorm.arrays.base import Array
 from bnorm.definition.activations import Spelled
 from bnorm.definition.layout import Axis
+from bnorm.definition.variations import Variation
 
 
 class Inputs(NamedTuple):
@@ -25,6 +26,7 @@ class Options(NamedTuple):
     eps: float = 1e-5
     activation: Spelled = None
     backend: str | None = None
+    variation: Variation | None = None
 
 
 class Upstream(NamedTuple):
@@ -36,6 +38,7 @@ class Upstream(NamedTuple):
     stats: Array
     workspace: Array = None  # what the same back end's forward returned
     joined: "Sums | None" = None  # for the stage "input"
+    mask: Array = None
 
 
 class Sums(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from bnorm.arrays.base import ITEMSIZES
+from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Grads
 
@@ -23,6 +24,11 @@ class Problem(NamedTuple):
     residual: bool = False
     sparse: bool = False
     frozen: bool = False  # mean and var are given
+
+    # See `variations`.
+    masked: bool = False
+    ghost: int | None = None  # samples in a run
+    renorm: bool = False
 
     # The type of each per-channel array, None where absent. In backward: of each gradient.
     weight: str | None = None
@@ -49,6 +55,27 @@ class Problem(NamedTuple):
     @property
     def count(self) -> int:  # type: ignore[override]
         return self.outer * self.inner
+
+    @property
+    def is_varied(self) -> bool:
+        return self.masked or self.ghost is not None or self.renorm
+
+    @property
+    def run_rows(self) -> int:
+        """Of `outer`. The last run may have fewer."""
+        if self.ghost is None or self.ghost >= self.batch:
+            return self.outer
+        return self.outer // self.batch * self.ghost
+
+    @property
+    def runs(self) -> int:
+        return -(-self.outer // self.run_rows) if self.outer else 1
+
+    @property
+    def block_rows(self) -> int:
+        return (
+            statistics.HEAD + statistics.SECTION * self.runs if self.is_varied else statistics.ROWS
+        )
 
     @property
     def size(self) -> int:
@@ -88,6 +115,12 @@ class Problem(NamedTuple):
         ]
         if self.frozen:
             words.append("stored statistics")
+        if self.masked:
+            words.append("mask")
+        if self.ghost is not None:
+            words.append(f"ghost batches of {self.ghost}")
+        if self.renorm:
+            words.append("renormalized")
         if self.residual:
             words.append("residual")
         if self.activation is not None:

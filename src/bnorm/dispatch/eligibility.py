@@ -1,8 +1,10 @@
 """Every reason why a back end cannot, or may not, serve a problem."""
 
+import functools
+
 from bnorm import settings
 from bnorm.arrays import Library
-from bnorm.backend import empty, registry
+from bnorm.backend import empty, registry, sections
 from bnorm.backend.base import Kernel
 from bnorm.definition.problem import Problem
 from bnorm.dispatch import health
@@ -41,14 +43,21 @@ def objections(
     return found + backend.objections(problem)
 
 
-def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kernel | None:
-    """None if the back end fails. That drops it, unless the fault lies with this shape alone."""
+def _kernel(name: str, library: Library, variant: str, problem: Problem) -> Kernel:
     # On a GPU, to fill the block by array operations would take seven launches.
     only_fills = problem.frozen and problem.stage == "moments" and name != "triton"
     if problem.size == 0 or only_fills:
         return empty.prepare(problem, library)
+    return registry.get(name).prepare(problem, library, variant)
+
+
+def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kernel | None:
+    """None if the back end fails. That drops it, unless the fault lies with this shape alone."""
+    kernel = functools.partial(_kernel, name, library, variant)
     try:
-        return registry.get(name).prepare(problem, library, variant)
+        if problem.is_varied and problem.op == "backward":
+            return sections.prepare_backward(problem, library, kernel)
+        return kernel(problem)
     except Exception as error:
         if health.is_out_of_memory(error):
             raise

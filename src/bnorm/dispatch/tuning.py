@@ -26,7 +26,8 @@ lock = process.Lock()
 
 def is_tunable(problem: Problem) -> bool:
     is_served = problem.device_type in ("cpu", "cuda")
-    return is_served and problem.size > 0 and not problem.sparse and problem.stage is None
+    is_plain = not (problem.sparse or problem.is_varied or problem.stage)
+    return is_served and is_plain and problem.size > 0
 
 
 def _key(problem: Problem, library: Library, of_module: bool = False) -> str:

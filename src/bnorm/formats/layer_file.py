@@ -1,7 +1,8 @@
 """A layer as a file.
 
-The file is an `.npz`. `version` is 1, `options` is JSON with the layer's settings and the dtype of
-each array, and every array is stored as float64, which holds each of those types exactly.
+The file is an `.npz`. `options` is JSON with the layer's settings and the dtype of each array, and
+every array is stored as float64, which holds each of those types exactly. `version` is 2 if the
+settings have `ghost` or `renorm`, and otherwise 1, which release 0.1.0 opens too.
 """
 
 import contextlib
@@ -18,20 +19,23 @@ import numpy as np
 from bnorm.errors import BadValueError
 from bnorm.host import files
 
-VERSION = 1
+VERSIONS = (1, 2)
 # What a compressed file may expand to. bnorm's own are not compressed, and have no limit.
 MOST_EXPANDED = 256 << 20
 _MOST_OPTIONS = 1 << 20
 
 
 def write(
-    path: str | os.PathLike[str], options: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+    path: str | os.PathLike[str],
+    options: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    version: int,
 ) -> None:
     dtypes = {name: array.dtype.name for name, array in arrays.items()}
     text = json.dumps({**options, "dtypes": dtypes}, default=lambda value: value.item())
     contents: dict[str, Any] = {name: array.astype(np.float64) for name, array in arrays.items()}
     buffer = io.BytesIO()
-    np.savez(buffer, version=VERSION, options=text, **contents)
+    np.savez(buffer, version=version, options=text, **contents)
     files.write_atomically(Path(path), buffer.getvalue())
 
 
@@ -64,7 +68,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Mapping[str, np.
     with open(path, "rb") as file:
         try:
             stored = _arrays(file)
-            if (version := stored["version"].item()) != VERSION:
+            if (version := stored["version"].item()) not in VERSIONS:
                 raise ValueError(f"its format is version {version!r}; upgrade bnorm to read it")
             if stored["options"].nbytes > _MOST_OPTIONS:
                 raise ValueError("its options take more than 1 MB")

@@ -13,7 +13,7 @@ from bnorm.arrays import Array
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.arrays.numpy_arrays import dtype_name, dtype_named
 from bnorm.call import check
-from bnorm.definition import activations, conventions
+from bnorm.definition import activations, conventions, variations
 from bnorm.definition.conventions import FROM_CONVENTION
 from bnorm.definition.layout import Axis
 from bnorm.definition.operands import Grads, Inputs, Options
@@ -47,7 +47,13 @@ class BatchNorm:
     starting values, which `lock_gamma_beta` makes constants. `use_log_std` exports the variance as
     log10 of the deviation, and `deferred` leaves updates to `take_delta` and `apply_delta`; both
     are on for "dl4j".
+
+    In training, `ghost` gives each run of so many samples its own statistics, and
+    `renorm=(rmax, dmax)` is batch renormalization. Both may be changed between calls.
     """
+
+    ghost: int | None = None
+    renorm: tuple[float, float] | None = None
 
     def __init__(
         self,
@@ -70,6 +76,8 @@ class BatchNorm:
         lock_gamma_beta: bool = False,
         use_log_std: bool | None = None,
         deferred: bool | None = None,
+        ghost: int | None = None,
+        renorm: tuple[float, float] | None = None,
     ) -> None:
         rule, shape = conventions.named(convention), _channel_shape(channels)
         if decay is not None:
@@ -89,6 +97,7 @@ class BatchNorm:
             rule.momentum if momentum is FROM_CONVENTION else conventions.check_momentum(momentum)
         )
         self.axis, self.activation = axis, activation
+        self.ghost, self.renorm = variations.check_ghost(ghost), variations.check_limits(renorm)
         self.backend = None if backend is None else settings.backend_name(backend, "backend")
         self.fix_gamma = rule.name == "mxnet" if fix_gamma is None else fix_gamma
         self.use_global_stats, self.lock_gamma_beta = use_global_stats, lock_gamma_beta
@@ -116,6 +125,7 @@ class BatchNorm:
         training: bool | None = None,
         *,
         residual: Array = None,
+        mask: Array = None,
         out: Array = None,
         return_stats: bool = False,
     ) -> Array:
@@ -127,7 +137,7 @@ class BatchNorm:
         if not isinstance(training, bool | np.bool_):
             raise BadTypeError(f"training is of type {type(training).__name__}; use True or False")
         inputs = Inputs(x, None if self.fix_gamma else self.weight, self.bias, residual=residual)
-        options = Options(self.axis, self.eps, self.activation, self.backend)
+        options = Options(self.axis, self.eps, self.activation, self.backend, variations.of(mask))
         step = steps.train if training and not self.use_global_stats else steps.use_stored
         y, mean, var, self._saved, self._kept = step(self, inputs, options, out)
         return (y, mean, var) if return_stats else y

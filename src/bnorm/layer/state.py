@@ -20,6 +20,7 @@ _COUNTER, _LOG_STD = "num_batches_tracked", "log10stdev"
 _PENDING = ("pending_mean", "pending_var")
 FLAGS = ("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred")
 _OPTIONS = ("convention", "eps", "momentum", "axis", "activation", "backend", *FLAGS)
+_VARIATIONS = ("ghost", "renorm")
 HIGHEST_RANK = 64
 
 Layer = Any  # bnorm.BatchNorm, which imports this module
@@ -136,7 +137,8 @@ def save(layer: Layer, path: str | os.PathLike[str]) -> None:
     held = {name: _host(a, name) for name in ARRAYS if (a := getattr(layer, name)) is not None}
     held |= dict(zip(_PENDING, layer._pending or (), strict=False))
     options = {name: getattr(layer, name) for name in (*_OPTIONS, _COUNTER, "training")}
-    layer_file.write(path, options, held)
+    varied = {name: value for name in _VARIATIONS if (value := getattr(layer, name)) is not None}
+    layer_file.write(path, options | varied, held, version=2 if varied else 1)
 
 
 def _rebuild(kind: type, options: dict[str, Any], stored: Mapping[str, np.ndarray]) -> Layer:
@@ -144,7 +146,10 @@ def _rebuild(kind: type, options: dict[str, Any], stored: Mapping[str, np.ndarra
     options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
     if not (isinstance(count, int | float) and 0 <= count < 2**63 and count == int(count)):
         raise ValueError(f"its {_COUNTER} is {count!r}")
-    if options.keys() != set(_OPTIONS) or not set(dtypes) <= {*ARRAYS, *_PENDING}:
+    if options.keys() - set(_VARIATIONS) != set(_OPTIONS) or not set(dtypes) <= {
+        *ARRAYS,
+        *_PENDING,
+    }:
         raise ValueError(f"it has the options {list(options)} and the arrays {list(dtypes)}")
     for name, value in ("training", training), *((name, options[name]) for name in FLAGS):
         if value not in (True, False, None):

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnorm import arrays, functional
-from bnorm.arrays import Array
+from bnorm.arrays import NUMPY, Array
+from bnorm.arrays.base import Form
 from bnorm.call import check, run
-from bnorm.definition import conventions, running
+from bnorm.definition import conventions, running, variations
 from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Options
 from bnorm.definition.problem import GRADIENTS
+from bnorm.definition.variations import Variation
 from bnorm.errors import BadValueError
 from bnorm.functional import Saved
 
@@ -44,17 +46,31 @@ def _check_statistics(layer: Layer, call: Call) -> None:
             )
 
 
+def _in_kernel_order(call: Call, values: np.ndarray) -> Array:
+    form = Form(call.layout.channel_shape, call.layout.channel_strides, "float64")
+    ordered = NUMPY.allocator(form, "cpu")(None)
+    ordered[...] = values
+    return call.library.adopt(ordered)
+
+
 def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
     # Whatever could stop the update is found before y is written.
-    call = run.plan_forward("forward", inputs, options, out).call
+    mask, limits = (options.variation or Variation()).mask, variations.check_limits(layer.renorm)
+    options = options._replace(variation=variations.of(mask, layer.ghost, limits))
+    plan = run.plan_forward("forward", inputs, options, out)
+    call, variation = plan.call, run.checked(plan, options.variation)
     _check_statistics(layer, call)
+    if variation and limits:
+        stored = (_in_kernel_order(call, each) for each in (layer.running_mean, layer.running_var))
+        variation = variation._replace(renorm=(*stored, *limits))
     rule = conventions.named(layer.convention)
-    correction = running.correction(rule, call.problem.count)
+    count = int(variation.mask.sum()) if variation and mask is not None else call.problem.count
+    correction = running.correction(rule, count)
     share = running.share(
         rule, conventions.check_momentum(layer.momentum), layer.num_batches_tracked
     )
 
-    y, tape = run.forward(inputs, options, out)
+    y, tape = run.taped(plan, inputs, out, variation)
     saved = Saved(tape, inputs.x, inputs.residual)
     mean, var = saved.mean, saved.var
     if saved.count:
@@ -71,6 +87,7 @@ def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
             layer.running_mean[...], layer.running_var[...] = new
         layer.num_batches_tracked += 1
     kept = {"stats": tape.stats, "mask": tape.workspace, "x": inputs.x, "residual": saved._residual}
+    kept["positions"] = tape.mask
     return Step(y, mean, var, lambda: saved, kept)
 
 
@@ -92,6 +109,10 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
     if out is not None and (_share_memory(out, x) or _share_memory(out, residual)):
         return Step(y, mean, var, None, {})
 
+    mask = None
+    if options.variation is not None:  # which `infer` has checked
+        mask = copy.deepcopy(arrays.borrow(options.variation.mask))
+        options = options._replace(variation=Variation(mask))
     versions = arrays.versions(x, residual if options.activation else None)
 
     def saved() -> Saved:
@@ -99,7 +120,7 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
         late._versions = versions
         return late
 
-    kept = {"stats": per_channel, "x": x, "residual": residual}
+    kept = {"stats": per_channel, "x": x, "residual": residual, "positions": mask}
     return Step(y, mean.copy(), var.copy(), saved, kept)
 
 

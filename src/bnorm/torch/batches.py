@@ -16,6 +16,7 @@ from bnorm.call import run
 from bnorm.definition import conventions, running, statistics
 from bnorm.definition.layout import channel_axes
 from bnorm.definition.operands import Inputs, Running
+from bnorm.definition.variations import Variation
 from bnorm.dispatch import eligibility, health
 from bnorm.errors import BadShapeError, BadTypeError, BadValueError
 from bnorm.torch import gpu, internals
@@ -114,19 +115,36 @@ class Batch(NamedTuple):
         dtype = str(mean.dtype).removeprefix("torch.")
         return Running(mean, var, counter, dtype, share, self.rule.unbiased, self.skip_nonfinite)
 
-    def compute(self, plan: run.Plan, inputs: Inputs) -> tuple[Any, run.Tape]:
+    def compute(
+        self, plan: run.Plan, inputs: Inputs, variation: Variation | None = None
+    ) -> tuple[Any, run.Tape]:
         """The forward kernel and the update, in the fewest launches."""
-        problem = plan.call.problem
-        correction = running.correction(self.rule, problem.count)
+        problem, count = plan.call.problem, plan.call.problem.count
+        if problem.masked and problem.size:
+            y, tape = run.taped(plan, inputs, None, variation)
+            self.update_for(tape.stats, tape.stats[statistics.COUNT, 0])
+            return y, tape
+        correction = running.correction(self.rule, count)
         moves = self.for_kernel() if plan.backend in gpu.BACKENDS else None
         if moves is not None and plan.kernel.updating and not self.skip_nonfinite:
             return run.taped(plan, inputs, None, moves)
-        y, tape = run.taped(plan, inputs)
-        if moves is not None and problem.count and (follow := gpu.follower(tape)):
+        y, tape = run.taped(plan, inputs, None, variation)
+        if moves is not None and count and (follow := gpu.follower(tape)):
             follow(problem, tape.stats, moves)
-        elif problem.count:
+        elif count:
             self.update(tape.stats, correction)
         return y, tape
+
+    def update_for(self, stats: Array, count: Any) -> None:
+        """With a count that was measured. A GPU or a compiler cannot be asked for it, so there one
+        value alone skips the update, where it would otherwise raise."""
+        if isinstance(count, Tensor):
+            unbiased = self.rule.unbiased
+            self.update(
+                stats, count / (count - 1).clamp(min=1) if unbiased else 1, count > unbiased
+            )
+        elif count:
+            self.update(stats, running.correction(self.rule, int(count)))
 
     def update(self, stats: Array, correction: Any, allowed: Tensor | None = None) -> None:
         """Follow the rows `MEAN` and `VAR`. `allowed` says whether to, without a GPU's wait."""

@@ -65,13 +65,19 @@ def _own(tensor: Tensor) -> Tensor:
 
 
 def _step(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
-    inputs, keywords = internals.map_only(Tensor, _own, (inputs, keywords))
     with _same_dice(), torch.set_grad_enabled(model.training and torch.is_grad_enabled()):
-        outputs = _tensors(model(*inputs, **keywords))
+        outputs = outputs_of(model, inputs, keywords)
         if losses := [each.float().square().mean() for each in outputs if each.requires_grad]:
             torch.autograd.backward(losses)
     model.zero_grad()
     return [each.detach() for each in outputs]
+
+
+def outputs_of(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
+    """From copies of the inputs, and with the same random numbers each time."""
+    inputs, keywords = internals.map_only(Tensor, _own, (inputs, keywords))
+    with _same_dice():
+        return _tensors(model(*inputs, **keywords))
 
 
 def _error(stock: list[Tensor], fused: list[Tensor]) -> float:

@@ -3,15 +3,16 @@
 These are differentiable to any order, in forward mode too, and can be mapped with `vmap`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnorm.definition import activations, statistics
+from bnorm.definition import activations, statistics, variations
 from bnorm.definition.activations import Spelled
 from bnorm.definition.operands import Grads, Inputs, Options
+from bnorm.torch.groups import Groups, channel_sum
 
 Maybe = Tensor | None
 
@@ -43,31 +44,50 @@ def wide(x: Tensor) -> Tensor:
     return x.to(torch.float32 if x.is_mps else torch.float64)
 
 
-def channel_sum(values: Tensor) -> Tensor:
-    return values.unsqueeze(0).sum(tuple(range(values.dim())))
-
-
-def moments(x: Tensor, mean: Any = None, var: Any = None) -> tuple[Tensor, Tensor]:
-    """x has its channels last."""
-    if mean is not None:
-        return wide(mean), wide(var)
-    count = max(x.shape[:-1].numel(), 1)
-    mean = channel_sum(x) / count
-    return mean, channel_sum((x - mean) ** 2) / count
-
-
 def affine(xhat: Tensor, weight: Maybe, bias: Maybe) -> Tensor:
     z = xhat if weight is None else xhat * weight
     return z if bias is None else z + bias
 
 
+class _Normalized(NamedTuple):
+    """With channels last."""
+
+    groups: Groups
+    xhat: Tensor
+    corrected: Tensor  # xhat * r + d
+    slope: Tensor  # of that in x, with the statistics held still
+
+
+def _normalized(inputs: Inputs, options: Options) -> _Normalized:
+    mask, ghost, renorm = options.variation or variations.Variation()
+    groups = Groups(mask, ghost)
+    x = groups.only(wide(inputs.x).movedim(options.axis, -1))  # type: ignore[arg-type]
+    mean, var = groups.moments(x) if inputs.mean is None else (wide(inputs.mean), wide(inputs.var))
+    invstd = (var + options.eps).rsqrt()
+    xhat = (x - mean) * invstd
+    if renorm is None:
+        return _Normalized(groups, xhat, xhat, invstd)
+    given = [each if isinstance(each, float) else wide(each) for each in renorm]
+    r, d = variations.corrections(mean.detach(), var.detach(), options.eps, given)
+    return _Normalized(groups, xhat, xhat * r + d, invstd * r)
+
+
+def masked(values: Any, options: Options) -> Any:
+    """A tensor that is laid out like x, with 0 at the positions that do not count."""
+    if values is None or options.variation is None or options.variation.mask is None:
+        return values
+    return torch.where(options.variation.mask.unsqueeze(options.axis), values, 0)
+
+
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """y, with the mean and the biased variance that it used."""
-    x = wide(inputs.x).movedim(options.axis, -1)  # type: ignore[arg-type]
-    mean, var = moments(x, inputs.mean, inputs.var)
-    z = affine((x - mean) * (var + options.eps).rsqrt(), inputs.weight, inputs.bias)
-    y = finish(z.movedim(-1, options.axis), inputs.residual, options.activation)  # type: ignore[arg-type]
-    return y.to(inputs.x.dtype), mean.detach(), var.detach()
+    """y, with the mean and the biased variance that it was given, or the whole batch's."""
+    axis, mask = options.axis, (options.variation or variations.Variation()).mask
+    assert isinstance(axis, int)
+    z = affine(_normalized(inputs, options).corrected, inputs.weight, inputs.bias).movedim(-1, axis)
+    y = masked(finish(z, masked(inputs.residual, options), options.activation), options)
+    if inputs.mean is not None:
+        return y.to(inputs.x.dtype), wide(inputs.mean).detach(), wide(inputs.var).detach()
+    return y.to(inputs.x.dtype), *Groups(mask).moments(wide(inputs.x.detach()).movedim(axis, -1))
 
 
 def stock(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,19 +121,16 @@ def backward(dy: Tensor, inputs: Inputs, options: Options, gate: Maybe) -> Grads
     """With a `gate`, the activation's gradient is read from that, and not from x and residual."""
     axis, activation = options.axis, activations.parse(options.activation)
     assert isinstance(axis, int)
-    x, g = wide(inputs.x).movedim(axis, -1), wide(dy).movedim(axis, -1)
-    mean, var = moments(x, inputs.mean, inputs.var)
-    invstd = (var + options.eps).rsqrt()
-    xhat = (x - mean) * invstd
+    groups, xhat, corrected, slope = _normalized(inputs, options)
+    g = groups.only(wide(dy).movedim(axis, -1))
     if activation is not None:
-        z = affine(xhat, inputs.weight, inputs.bias)
+        z = affine(corrected, inputs.weight, inputs.bias)
         if gate is not None:
             z = wide(gate).movedim(axis, -1)
         elif inputs.residual is not None:
             z = z + wide(inputs.residual).movedim(axis, -1)
-        g = activation.gradient(z, g, torch)
-    dbias, dweight = channel_sum(g), channel_sum(g * xhat)
-    count = max(x.shape[:-1].numel(), 1)
-    centred = g if inputs.mean is not None else g - (dbias + xhat * dweight) / count
-    dx, dtype = affine(centred * invstd, inputs.weight, None), inputs.x.dtype
+        g = activation.gradient(groups.only(z), g, torch)
+    dbias, dweight = channel_sum(g), channel_sum(groups.only(g * corrected))
+    centred = g if inputs.mean is not None else g - groups.mean(g) - xhat * groups.mean(g * xhat)
+    dx, dtype = groups.only(affine(centred * slope, inputs.weight, None)), inputs.x.dtype
     return Grads(dx.movedim(-1, axis).to(dtype), dweight, dbias, g.movedim(-1, axis).to(dtype))

@@ -164,7 +164,7 @@ def _drop_options(module: Base) -> None:
     options = module.axis, module.activation, module.frozen
     if options != (1, None, False) or module._was_given_residual:
         vars(module)["forward"] = functools.partial(_forward_with_options, module, *options)
-    for name in (*OPTIONS, "_was_given_residual"):
+    for name in (*OPTIONS, "_was_given_residual", "_limits", "_limits_tensor"):
         vars(module).pop(name, None)
 
 

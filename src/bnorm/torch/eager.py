@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bnorm.call import run
 from bnorm.call.run import Tape
-from bnorm.definition import activations
+from bnorm.definition import activations, statistics, variations
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Grads, Inputs, Options, Wanted
 from bnorm.definition.problem import GRADIENTS
@@ -77,7 +77,8 @@ def compute(
     batch.count(inputs.x, options.axis)
     if batch.synchronized:
         return sync.compute(inputs, options, batch, stage)
-    return *batch.compute(run.plan_forward("forward", inputs, options, None, stage), inputs), None
+    plan = run.plan_forward("forward", inputs, options, None, stage)
+    return *batch.compute(plan, inputs, run.checked(plan, options.variation)), None
 
 
 class Handover(NamedTuple):
@@ -118,7 +119,10 @@ def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Option
         raise UnsupportedError(sync.NO_SECOND_DERIVATIVE)
     call, stats = node.tape.call, torch.as_tensor(node.tape.stats)
     inputs = composite.as_in_forward(x, weight, node.bias, stats, call.problem.frozen)
-    return inputs, Options(call.layout.axes[0], call.problem.eps, call.problem.activation)
+    problem = call.problem
+    renorm = stats[statistics.RENORM] if problem.renorm else None
+    variation = variations.of(node.tape.mask, problem.ghost, renorm)
+    return inputs, Options(call.layout.axes[0], problem.eps, problem.activation, None, variation)
 
 
 def gradients(
@@ -128,16 +132,17 @@ def gradients(
     flags, activation = node.needs_input_grad, node.tape.call.problem.activation
     gated = other is not None and gradient_from_y(activation)
     if kernels_can_take(dy):
-        # Without an activation, the residual's gradient is dy itself.
-        asked = wanted(flags if activation else flags[:3], gated)
+        # Without an activation or a mask, the residual's gradient is dy itself.
+        passes_on = flags[3] and activation is None and node.tape.mask is None
+        asked = wanted(flags[:3] if passes_on else flags, gated)
         try:
-            is_spare = is_spare and not (flags[3] and activation is None)
+            is_spare = is_spare and not passes_on
             dx, dweight, dbias, g = on_kernels(node, node.tape, x, dy, other, asked, is_spare)
         except UnsupportedError:
             if dy.is_cpu:
                 raise
         else:
-            return dx, dweight, dbias, dy if flags[3] and not activation else g, None
+            return dx, dweight, dbias, dy if passes_on else g, None
     inputs, options = differentiable(node, torch.zeros_like(dy) if x is None else x, weight)
     grads = composite.backward(
         dy, inputs._replace(residual=other), options, other if gated else None

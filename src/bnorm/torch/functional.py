@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bnorm.definition import conventions
+from bnorm.definition import conventions, variations
 from bnorm.definition.activations import Spelled
 from bnorm.definition.conventions import FROM_CONVENTION
 from bnorm.definition.operands import Inputs, Options
@@ -34,6 +34,8 @@ def batch_norm(
     axis: int = 1,
     convention: str = "torch",
     skip_nonfinite: bool = False,
+    mask: Maybe = None,
+    ghost: int | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.batch_norm`, then the residual is added and the activation applied.
 
@@ -45,6 +47,8 @@ def batch_norm(
         return input.clone()
     rule = conventions.named(convention)
     options = Options(axis, rule.eps if eps is FROM_CONVENTION else number(eps), activation)
+    ghost = variations.check_ghost(ghost)
+    options = options._replace(variation=variations.of(mask, ghost if training else None))
     if not training:
         inputs = Inputs(input, weight, bias, running_mean, running_var, residual)
         return routes.normalize(inputs, options, None)

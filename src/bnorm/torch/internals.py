@@ -64,6 +64,9 @@ leaves = _pytree.tree_leaves
 # Its home is private, and it is the rule by which PyTorch's BatchNorm lays out its result.
 suggested_format = torch._prims_common.suggest_memory_format
 
+# timm's layers check their input with it.
+ASSERT = torch._assert
+
 # Where `torch.nn.functional` finds functions that `torch` does not export.
 NN_FUNCTIONS = torch._C._nn
 

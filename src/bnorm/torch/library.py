@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnorm.call import run
-from bnorm.definition import activations, statistics
+from bnorm.call import masks, run
+from bnorm.definition import activations, statistics, variations
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Inputs, Options
 from bnorm.errors import UnsupportedError
@@ -23,9 +23,19 @@ def _activation(name: str | None, parameter: float | None) -> Activation | None:
 
 
 def normalize(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
-    axis, eps, spelled, _ = options
+    axis, eps, spelled, _, variation = options
     given = (spelled, None) if spelled is None or isinstance(spelled, str) else spelled
-    return batch_norm(*inputs, axis, eps, *given)
+    if variation is None:
+        return batch_norm(*inputs, axis, eps, *given)
+    mask, ghost, renorm = variation
+    if renorm is not None:
+        rows = [each.to(inputs.x.device, torch.float64) for each in renorm]
+        renorm = torch.stack(torch.broadcast_tensors(*rows))
+    return batch_norm(*inputs, axis, eps, *given, mask, ghost, renorm)
+
+
+def _options(axis: int, eps: float, activation: Activation | None, *variation: Any) -> Options:
+    return Options(axis, eps, activation, None, variations.of(*variation))
 
 
 @torch.library.custom_op("bnorm::batch_norm", mutates_args=())
@@ -40,10 +50,13 @@ def batch_norm(
     eps: float,
     activation: str | None,
     parameter: float | None = None,
+    mask: Maybe = None,
+    ghost: int | None = None,
+    renorm: Maybe = None,
 ) -> tuple[Tensor, Tensor]:
     """y and the block of statistics. It updates nothing."""
     inputs = Inputs(x, weight, bias, mean, var, residual)
-    options = Options(axis, eps, _activation(activation, parameter))
+    options = _options(axis, eps, _activation(activation, parameter), mask, ghost, renorm)
     try:
         y, tape = run.forward(inputs, options)
         stats = tape.stats
@@ -51,8 +64,10 @@ def batch_norm(
         if x.is_cpu:
             raise
         y, mean, var = composite.forward(inputs, options)
-        stats = mean.new_empty(statistics.ROWS, len(mean))
+        stats = mean.new_zeros(_rows(x, mask, ghost, renorm), len(mean))
         statistics.fill(stats, mean, var, eps, weight, bias)
+        if renorm is not None:
+            stats[statistics.RENORM] = renorm
     return eager.in_order_of(x, y), torch.as_tensor(stats)
 
 
@@ -67,7 +82,15 @@ def _(
     axis: int,
     *options: Any,
 ) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(x), x.new_empty((statistics.ROWS, x.shape[axis]), dtype=torch.float64)
+    shape = _rows(x, *options[3:]), x.shape[axis]
+    return torch.empty_like(x), x.new_empty(shape, dtype=torch.float64)
+
+
+def _rows(x: Tensor, mask: Maybe = None, ghost: int | None = None, renorm: Maybe = None) -> int:
+    if mask is None and ghost is None and renorm is None:
+        return statistics.ROWS
+    runs = 1 if ghost is None or not x.numel() else (x.shape[0] + ghost - 1) // ghost
+    return statistics.HEAD + statistics.SECTION * runs
 
 
 @torch.library.custom_op("bnorm::batch_norm_backward", mutates_args=())
@@ -84,26 +107,32 @@ def batch_norm_backward(
     activation: str | None,
     wanted: list[bool],
     parameter: float | None = None,
+    mask: Maybe = None,
+    ghost: int | None = None,
+    has_renorm: bool = False,
 ) -> list[Tensor]:
     """Those of the gradients of x, weight, bias and residual that are wanted.
 
     `gate` is the residual, or y where the activation's gradient can be read from that.
     """
     parsed = _activation(activation, parameter)
-    options, gated = Options(axis, eps, parsed), gate is not None and eager.gradient_from_y(parsed)
+    renorm = stats[statistics.RENORM] if has_renorm else None
+    options = _options(axis, eps, parsed, mask, ghost, renorm)
+    gated = gate is not None and eager.gradient_from_y(parsed)
     stored = (stats[statistics.MEAN], stats[statistics.VAR]) if frozen else (None, None)
     inputs = Inputs(x, weight, bias, stored[0], stored[1], gate)
     try:
         plan = run.plan_forward("forward", inputs, options)
         block = stats.detach().contiguous().numpy() if stats.is_cpu else stats.contiguous()
         if (
-            block.shape != (statistics.ROWS, plan.call.problem.channels)
+            block.shape != (plan.call.problem.block_rows, plan.call.problem.channels)
             or stats.dtype != torch.float64
             or stats.device != x.device
         ):
             raise UnsupportedError(f"stats of shape {tuple(stats.shape)} are not those of this x")
         # A back end's own workspace does not travel through a graph, so none may count on one.
         tape = run.Tape(plan.call, None if activation else plan.backend, block)
+        tape = tape._replace(mask=masks.own_copy(plan.call, mask))
         gradients = run.backward(tape, x, dy, gate, eager.wanted(tuple(wanted), gated))
     except UnsupportedError:
         if x.is_cpu:
@@ -125,28 +154,34 @@ def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, mean, _, residual, axis, eps, activation, parameter = inputs
+    x, weight, bias, mean, _, residual, axis, eps, activation, parameter, mask, ghost, renorm = (
+        inputs
+    )
     y, stats = output
     ctx.mark_non_differentiable(stats)
     ctx.gated = residual is not None and eager.gradient_from_y(_activation(activation, parameter))
     gate = y if ctx.gated else residual
-    ctx.save_for_backward(x, weight, bias, gate if activation else None, stats)
+    ctx.save_for_backward(x, weight, bias, gate if activation else None, stats, mask)
     ctx.options = mean is not None, axis, eps, activation, parameter
+    ctx.variation = ghost, renorm is not None
 
 
 def _backward(ctx: Any, dy: Tensor, dstats: Maybe) -> tuple[Maybe, ...]:
     flags = [*ctx.needs_input_grad[:3], ctx.needs_input_grad[5]]
-    saved = x, weight, bias, gate, stats = ctx.saved_tensors
+    x, weight, bias, gate, stats, mask = ctx.saved_tensors
+    ghost, has_renorm = ctx.variation
     frozen, axis, eps, activation, parameter = ctx.options
     if torch.is_grad_enabled():
         inputs = composite.as_in_forward(x, weight, bias, stats, frozen)._replace(residual=gate)
-        options = Options(axis, eps, _activation(activation, parameter))
+        renorm = stats[statistics.RENORM] if has_renorm else None
+        options = _options(axis, eps, _activation(activation, parameter), mask, ghost, renorm)
         every = composite.backward(dy, inputs, options, gate if ctx.gated else None)
         gradients = [each if flag else None for each, flag in zip(every, flags, strict=True)]
     else:
-        passes_through = flags[3] and activation is None
+        passes_through = flags[3] and activation is None and mask is None
         wanted = [*flags[:3], flags[3] and not passes_through]
-        computed = iter(batch_norm_backward(dy, *saved, *ctx.options[:4], wanted, parameter))
+        given = dy, x, weight, bias, gate, stats, *ctx.options[:4], wanted, parameter
+        computed = iter(batch_norm_backward(*given, mask, ghost, has_renorm))
         gradients = [next(computed) if flag else None for flag in wanted]
         gradients[3] = dy if passes_through else gradients[3]
     return *gradients[:3], None, None, gradients[3], *[None] * (len(ctx.needs_input_grad) - 6)

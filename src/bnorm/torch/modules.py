@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from bnorm.call.run import record
-from bnorm.definition import activations, conventions
+from bnorm.definition import activations, conventions, variations
 from bnorm.definition.conventions import CONVENTIONS, FROM_CONVENTION, flag
 from bnorm.definition.operands import Inputs, Options
-from bnorm.errors import BadValueError
+from bnorm.definition.variations import Variation
+from bnorm.errors import BadValueError, UnsupportedError
 from bnorm.torch import internals, routes, sync, tools
 from bnorm.torch.batches import Batch
 from bnorm.torch.composite import Maybe
@@ -25,6 +26,8 @@ OPTIONS = (
     "fix_gamma",
     "skip_nonfinite",
     "update_once",
+    "ghost",
+    "renorm",
 )
 
 
@@ -43,6 +46,10 @@ class Base(internals.BatchNormBase):
     - `fix_gamma`: the weight acts as 1. On for the "mxnet" convention.
     - `skip_nonfinite`: leave out an update that would store NaN or infinity.
     - `update_once`: do not update again when activation checkpointing repeats the forward.
+    - `ghost`: in training, each run of so many samples has its own statistics.
+    - `renorm`: (rmax, dmax), for batch renormalization. It may be changed between steps.
+
+    Forward also takes a boolean `mask` of the positions that count.
     """
 
     # A converted module has only these, the class's values.
@@ -50,6 +57,8 @@ class Base(internals.BatchNormBase):
     axis = 1
     convention = "torch"
     frozen = fix_gamma = skip_nonfinite = update_once = False
+    ghost: int | None = None
+    _limits: tuple[float, float] | None = None
     process_group: Any = None
     _may_synchronize = _was_given_residual = False
     _bnorm_habit: Habit | None = None  # set by `fuse`
@@ -72,6 +81,8 @@ class Base(internals.BatchNormBase):
         fix_gamma: bool | None = None,
         skip_nonfinite: bool = False,
         update_once: bool = False,
+        ghost: int | None = None,
+        renorm: tuple[float, float] | None = None,
     ) -> None:
         rule = conventions.named(convention)
         activations.parse(activation)
@@ -84,6 +95,9 @@ class Base(internals.BatchNormBase):
         if not bias:
             self.register_parameter("bias", None)
         self.activation, self.axis = activation, axis
+        self.ghost, self.renorm = variations.check_ghost(ghost), renorm
+        if renorm is not None and not track_running_stats:
+            raise BadValueError("renorm needs stored statistics; leave track_running_stats on")
         self.convention, self.frozen = rule.name, frozen
         self.fix_gamma = rule.name == "mxnet" if fix_gamma is None else fix_gamma
         self.skip_nonfinite, self.update_once = (
@@ -91,9 +105,34 @@ class Base(internals.BatchNormBase):
             flag(update_once, "update_once"),
         )
 
-    def forward(self, input: Tensor, residual: Maybe = None) -> Tensor:
+    @property
+    def renorm(self) -> tuple[float, float] | None:
+        return self._limits
+
+    @renorm.setter
+    def renorm(self, limits: tuple[float, float] | None) -> None:
+        self._limits = variations.check_limits(limits)
+        # A compiler takes a tensor as an input, where it would compile a number in.
+        self._limits_tensor = torch.tensor(self._limits or (), dtype=torch.float64, device="cpu")
+
+    def _variation(self, mask: Maybe, batch: Batch | None, x: Tensor) -> Variation | None:
+        if batch is None or self._limits is None:
+            return variations.of(mask, None if batch is None else self.ghost)
+        if _is_recomputation():
+            raise UnsupportedError(
+                "renorm cannot run inside activation checkpointing, whose second forward would "
+                "find other running statistics than the first"
+            )
+        if batch.mean is None:
+            raise BadValueError("renorm needs stored statistics; leave track_running_stats on")
+        batch.count(x, self.axis)
+        is_seen = torch.compiler.is_compiling() or internals.is_intercepted()
+        limits = self._limits_tensor.to(x.device).unbind() if is_seen else self._limits
+        return variations.of(mask, self.ghost, (batch.mean, batch.var, *limits))
+
+    def forward(self, input: Tensor, residual: Maybe = None, *, mask: Maybe = None) -> Tensor:
         if type(input) is not Tensor and isinstance(input, fx.Proxy):
-            return tools.as_leaf(self, input, residual)
+            return tools.as_leaf(self, input, residual, mask)
         internals.check_rank(self, input)
         try:
             parameters, buffers = internals.members(self)
@@ -115,7 +154,10 @@ class Base(internals.BatchNormBase):
             batch, mean, var = self._batch(mean, var, counter), None, None
         inputs = record(Inputs, (input, weight, bias, mean, var, residual))
         eps = eps if type(eps) is float else number(eps)
-        options = record(Options, (self.axis, eps, self.activation, None))
+        variation = None
+        if mask is not None or self.ghost is not None or self._limits is not None:
+            variation = self._variation(mask, batch, input)
+        options = record(Options, (self.axis, eps, self.activation, None, variation))
         return routes.normalize(inputs, options, batch, self._bnorm_habit)
 
     def _batch(self, mean: Maybe, var: Maybe, counter: Maybe) -> Batch:
@@ -150,7 +192,8 @@ class Base(internals.BatchNormBase):
         tools.refuse_script()
 
     def extra_repr(self) -> str:
-        changed = (name for name in OPTIONS if getattr(self, name) != getattr(Base, name))
+        usual = {name: getattr(Base, name) for name in OPTIONS} | {"renorm": None}
+        changed = (name for name in OPTIONS if getattr(self, name) != usual[name])
         return super().extra_repr() + "".join(f", {n}={getattr(self, n)!r}" for n in changed)
 
 

@@ -11,7 +11,7 @@ from bnorm.layer import BatchNorm
 _BY_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
 
-def _activation(activation: activations.Activation) -> nn.Module:
+def as_module(activation: activations.Activation) -> nn.Module:
     wanted = activation.name.replace("_", "")
     kind = next(getattr(nn, name) for name in nn.modules.__all__ if name.lower() == wanted)
     return kind(activation.parameter) if activations.TABLE[activation.name].parameter else kind()
@@ -57,6 +57,6 @@ def from_layer(layer: BatchNorm, rank: int) -> nn.Module:
     if len(shape) > 1:
         parts = [nn.Flatten(1, len(shape)), norm, nn.Unflatten(1, shape)]
     if (activation := activations.parse(layer.activation)) is not None:
-        parts.append(_activation(activation))
+        parts.append(as_module(activation))
     module = norm if len(parts) == 1 else nn.Sequential(*parts)
     return module.train(bool(layer.training) and not layer.use_global_stats)

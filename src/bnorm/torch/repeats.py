@@ -60,7 +60,7 @@ class Repeat:
         )
         return (
             y,
-            run.record(run.Tape, (plan.call, plan.backend, stats, workspace, run.origin())),
+            run.record(run.Tape, (plan.call, plan.backend, stats, workspace, run.origin(), None)),
             None,
         )
 

@@ -37,6 +37,8 @@ class Report(list[Entry]):
 
 
 def _why_not_converted(module: nn.Module) -> str:
+    if reason := vars(module).get("_bnorm_not_folded"):
+        return f"it was not folded, as {reason}"
     if type(module) in OURS:
         return conversion.obstacle(module) or "convert has not been called"
     taken_by_fuse = f"{type(module).__name__} is a subclass or a frozen layer, which fuse takes"

@@ -12,8 +12,9 @@ from bnorm.call import check
 from bnorm.call.run import record
 from bnorm.definition import activations, running
 from bnorm.definition.operands import Inputs, Options
+from bnorm.definition.variations import Variation
 from bnorm.errors import BadShapeError, BadValueError, UnsupportedError
-from bnorm.torch import composite, contest, eager, gpu, internals, library, repeats, sync
+from bnorm.torch import composite, contest, eager, gpu, groups, internals, library, repeats, sync
 from bnorm.torch.batches import Batch, channels_of
 from bnorm.torch.fusion import pending
 from bnorm.torch.fusion.habits import Habit
@@ -49,7 +50,7 @@ def _choose(inputs: Inputs, is_fused: bool) -> str:
 def _as_pytorch_would(inputs: Inputs, options: Options, batch: Batch | None) -> Tensor | None:
     """The very call that a stock module makes, if that means the same."""
     x, weight, bias, mean, var, residual = inputs
-    if options.axis != 1:
+    if options.axis != 1 or options.variation is not None:
         return None
     if batch is None:
         z = F.batch_norm(x, mean, var, weight, bias, False, 0.0, options.eps)
@@ -74,13 +75,17 @@ def _indirectly(route: str, inputs: Inputs, options: Options, batch: Batch | Non
         if tensor is not None and tensor.shape != (channels,):
             raise BadShapeError(f"{name} has shape {tuple(tensor.shape)}; it must be ({channels},)")
     count = 0 if batch is None else batch.count(x, options.axis)
-    correction = 1.0 if batch is None else running.correction(batch.rule, count)
+    mask = None if options.variation is None else options.variation.mask
+    correction = 1.0 if batch is None or mask is not None else running.correction(batch.rule, count)
     stats: Any
     if route == OPERATOR:
         y, stats = library.normalize(inputs, options)
     else:
-        y, *stats = (composite.forward if route == FORMULAS else composite.stock)(inputs, options)
-    if batch is not None and count > 0:
+        by_formulas = route == FORMULAS or options.variation is not None
+        y, *stats = (composite.forward if by_formulas else composite.stock)(inputs, options)
+    if batch is not None and mask is not None:
+        batch.update_for(stats, mask.sum().to(stats[0].dtype))
+    elif batch is not None and count > 0:
         batch.update(stats, correction)
     return y
 
@@ -104,10 +109,19 @@ def _directly(inputs: Inputs, options: Options, batch: Batch | None, habit: Habi
 _outside_compiler = torch.compiler.disable(_directly)
 
 
+def _check_variation(x: Tensor, axis: Any, variation: Variation, batch: Batch | None) -> None:
+    channels_of(x, axis)
+    groups.check(x, axis, variation)
+    if batch is not None and batch.synchronized and (variation.ghost or variation.renorm):
+        raise UnsupportedError("SyncBatchNorm cannot have ghost batches or renormalization")
+
+
 def _has_lost(inputs: Inputs, options: Options, batch: Batch | None, habit: Habit | None) -> bool:
     """Whether PyTorch's operator measures faster. A layer that may fuse is timed with ReLU."""
     x, residual = inputs.x, inputs.residual
     if (batch is not None and batch.synchronized) or composite.adds_apart(x, residual):
+        return False
+    if options.variation is not None:
         return False
     if x.layout != torch.strided or _choose(inputs, is_fused=False) != KERNELS:
         return False
@@ -128,6 +142,8 @@ def normalize(
     x, weight, _, mean, var, residual = inputs
     is_compiling = _is_compiling()
     is_plain = type(x) is Tensor and type(weight) in _PLAIN and type(residual) in _PLAIN
+    if options[4] is not None:
+        _check_variation(x, options.axis, options[4], batch)
     may_repeat = is_plain and not is_compiling and residual is None
     if not (is_plain or is_compiling):
         inputs = Inputs._make(map(pending.plain, inputs))
@@ -146,7 +162,7 @@ def normalize(
             return pending.normalize(inputs, options, batch, habit)
     if residual is not None and composite.adds_apart(x, residual):
         z = normalize(inputs._replace(residual=None), options._replace(activation=None), batch)
-        return composite.finish(z, residual, options.activation)
+        return composite.finish(z, composite.masked(residual, options), options.activation)
     if batch is None:
         if mean is None or var is None:
             raise BadShapeError("running_mean and running_var must both be given outside training")
@@ -157,7 +173,9 @@ def normalize(
 
     is_usual = is_plain and not is_compiling and (x.is_cpu or x.is_cuda)
     if not is_usual or x.is_mkldnn or internals.is_intercepted():
-        route = _choose(inputs, habit is not None and options.activation is None)
+        route = _choose(
+            inputs, habit is not None and options.activation is None and options.variation is None
+        )
         if route != KERNELS:
             if habit is not None and not is_compiling:
                 habit.begin(

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from bnorm.call import check, stages
 from bnorm.call.run import Tape
-from bnorm.definition import activations, running
+from bnorm.definition import activations, statistics
 from bnorm.definition.operands import Grads, Inputs, Options, Sums, Wanted
-from bnorm.definition.statistics import INVSTD, MEAN, VAR
+from bnorm.definition.statistics import COUNT, HEAD, INVSTD, MEAN, VAR
 from bnorm.errors import UnsupportedError
 from bnorm.torch import composite, gpu
 from bnorm.torch.batches import Batch
 from bnorm.torch.composite import Maybe
+from bnorm.torch.groups import Groups, channel_sum
 
 NO_SECOND_DERIVATIVE = "SyncBatchNorm has no second derivative across processes"
 
@@ -43,7 +44,7 @@ class Joined(NamedTuple):
         )
 
 
-def _gathered(stats: Tensor, count: int, group: Any) -> Tensor:
+def _gathered(stats: Tensor, count: Any, group: Any) -> Tensor:
     """Every process's mean, variance and count. The count travels in the place of invstd."""
     stats[INVSTD].fill_(count)
     mine = stats[: INVSTD + 1]
@@ -58,16 +59,9 @@ def _gathered(stats: Tensor, count: int, group: Any) -> Tensor:
 def _pool(stats: Tensor, everyones: Tensor, eps: float, batch: Batch) -> Tensor:
     """As Triton's `follow_batch`: rewrite the moments, follow them, and return the count."""
     means, variances, counts = everyones.unbind(1)
-    total = counts[:, :1].sum(0)
-    if total.is_cpu:  # on a GPU, asking would stall it; the update is skipped instead
-        running.correction(batch.rule, int(total.sum()))
-    shares = counts / total.clamp(min=1)
-    mean = (shares * means).sum(0)
-    mean += (shares * (means - mean)).sum(0)
-    var = (shares * (variances + (means - mean) ** 2)).sum(0)
+    total, (mean, var) = counts[:, :1].sum(0), statistics.pooled(means, variances, counts)
     stats[MEAN], stats[VAR], stats[INVSTD] = mean, var, 1 / (var + eps).sqrt()
-    unbiased, count = batch.rule.unbiased, total.sum()
-    batch.update((mean, var), count / (count - 1).clamp(min=1) if unbiased else 1, count > unbiased)
+    batch.update_for((mean, var), int(total.sum()) if total.is_cpu else total.sum())
     return total
 
 
@@ -88,13 +82,16 @@ def compute(
     _refuse_misfit(inputs, options)
     tape = stages.moments(inputs._replace(residual=None), options._replace(activation=None))
     stats, problem = torch.as_tensor(tape.stats), tape.call.problem
-    everyones = _gathered(stats, problem.count, batch.group)
+    count = stats[COUNT, 0] if problem.masked and problem.channels else problem.count
+    everyones = _gathered(stats, count, batch.group)
     follow = gpu.follower(tape, pools=True) if problem.channels else None
     moves = batch.for_kernel() if follow else None
     if follow and (moves is not None or batch.mean is None):
         follow(problem, tape.stats, moves, everyones, total := stats.new_empty(1))
     else:
         total = _pool(stats, everyones, problem.eps, batch)
+    if problem.masked:
+        stats[HEAD:][: INVSTD + 1] = stats[: INVSTD + 1]
 
     y = None
     if stage != "moments":
@@ -108,12 +105,14 @@ class _ByFormulas(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, eps: float, batch: Batch
+        ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, eps: float, batch: Batch, mask: Maybe
     ) -> Tensor:
-        wide = composite.wide(x)
-        mean, var = composite.moments(wide)
+        wide, ctx.groups = composite.wide(x), Groups(None if mask is None else mask.clone())
+        mean, var = ctx.groups.moments(wide)
         stats = torch.stack([mean, var, var])
-        everyones = _gathered(stats, x.shape[:-1].numel(), batch.group)
+        everyones = _gathered(
+            stats, x.shape[:-1].numel() if mask is None else mask.sum(), batch.group
+        )
         ctx.joined = Joined(_pool(stats, everyones, eps, batch), batch.group)
         ctx.save_for_backward(x, weight, stats)
         return composite.affine((wide - stats[MEAN]) * stats[INVSTD], weight, bias).to(x.dtype)
@@ -124,10 +123,18 @@ class _ByFormulas(torch.autograd.Function):
             raise UnsupportedError(NO_SECOND_DERIVATIVE)
         (x, weight, stats), (total, group) = ctx.saved_tensors, ctx.joined
         xhat, g = (composite.wide(x) - stats[MEAN]) * stats[INVSTD], composite.wide(dy)
-        dbias, dweight = composite.channel_sum(g), composite.channel_sum(g * xhat)
+        xhat, g = ctx.groups.only(xhat), ctx.groups.only(g)
+        dbias, dweight = channel_sum(g), channel_sum(g * xhat)
         dist.all_reduce(sums := torch.stack([dbias, dweight]), group=group)
-        centred = g - (sums[0] + xhat * sums[1]) / total
-        grads = composite.affine(centred * stats[INVSTD], weight, None), dweight, dbias, None, None
+        centred = ctx.groups.only(g - (sums[0] + xhat * sums[1]) / total)
+        grads = (
+            composite.affine(centred * stats[INVSTD], weight, None),
+            dweight,
+            dbias,
+            None,
+            None,
+            None,
+        )
         pairs = zip(grads, ctx.needs_input_grad, strict=True)
         return tuple(grad if is_needed else None for grad, is_needed in pairs)
 
@@ -137,5 +144,7 @@ def by_formulas(inputs: Inputs, options: Options, batch: Batch) -> Tensor:
     x, weight, bias, _, _, residual = inputs
     eps, axis = check.forward_call("forward", inputs, options).problem.eps, options.axis
     batch.count(x, axis)
-    z = _ByFormulas.apply(x.movedim(axis, -1), weight, bias, eps, batch)
-    return composite.finish(z.movedim(-1, axis), residual, options.activation)
+    mask = None if options.variation is None else options.variation.mask
+    z = _ByFormulas.apply(x.movedim(axis, -1), weight, bias, eps, batch, mask).movedim(-1, axis)
+    z, residual = (composite.masked(each, options) for each in (z, residual))
+    return composite.finish(z, residual, options.activation)

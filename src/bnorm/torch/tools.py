@@ -21,7 +21,7 @@ def refuse_script() -> NoReturn:
     )
 
 
-def as_leaf(module: nn.Module, x: fx.Proxy, residual: Any) -> Any:
+def as_leaf(module: nn.Module, x: fx.Proxy, residual: Any, mask: Any = None) -> Any:
     """To `torch.fx` the layer is one call, as a stock one is, so that it still follows its mode."""
     tracer: Any = x.tracer
     if module is tracer.root or internals.has_forward_hooks(module):
@@ -30,7 +30,9 @@ def as_leaf(module: nn.Module, x: fx.Proxy, residual: Any) -> Any:
             "call bnorm.torch.revert first"
         )
     args = (x,) if residual is None else (x, residual)
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), args, {})
+    return tracer.create_proxy(
+        "call_module", tracer.path_of_module(module), args, {} if mask is None else {"mask": mask}
+    )
 
 
 def _as_stock(module: nn.Module, tool: str) -> nn.Module:

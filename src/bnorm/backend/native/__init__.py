@@ -7,7 +7,7 @@ from bnorm.definition.problem import Problem
 
 class Native(Backend):
     name = "native"
-    support = Support()
+    support = Support(variations=True)
 
     def load(self) -> str:
         from bnorm.backend.native import compiler

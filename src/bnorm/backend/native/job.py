@@ -59,6 +59,10 @@ class Schedule(NamedTuple):
 
     eps: float
     parameter: float  # the activation's
+    values: float  # in a channel
+    run_groups: int  # with a variation, `groups` counts those of every run
+    run_rows: int
+    mask_pitch: int  # bytes of the mask for each row
     block: int
     seats: int  # shares into which each phase's work is dealt
     by_group: bool  # one thread takes a group through every phase
@@ -86,11 +90,15 @@ ADDRESSES = (
     *("x", "residual", "dy", "out", "second"),
     *("weight", "bias", "mean", "var", "stats", "means", "scratch"),
 )
+# More of them, which only a variation has. See `masks` for the first three.
+VARIED = ("mask", "flags", "samples", "renorm")
+SAMPLES = 8  # from which a channel's mean is guessed
 _FIXED = Tiling._fields + Schedule._fields
-_REAL = ("eps", "parameter")
-RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in ADDRESSES + _FIXED])
+_REAL = ("eps", "parameter", "values")
+RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in ADDRESSES + VARIED + _FIXED])
 
 pack_addresses = struct.Struct(f"{len(ADDRESSES)}q").pack
+pack_varied = struct.Struct(f"{len(VARIED)}q").pack
 
 
 def pack_fixed(tiling: Tiling, schedule: Schedule) -> bytes:
@@ -115,3 +123,5 @@ class Spec(NamedTuple):
     activation: str | None = None
     residual: bool = False
     with_z: bool = False  # apply writes z beside y; backward reads a gate in the residual's place
+    varied: bool = False
+    masked: bool = False

@@ -5,10 +5,11 @@ import numpy as np
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.arrays.base import ITEMSIZES, no_memory
 from bnorm.backend.base import DEFAULT, Kernel
-from bnorm.backend.native import compiler, job, processor, team
-from bnorm.backend.native.tiling import tile, tile_in_order
+from bnorm.backend.native import compiler, job, masks, processor, team
+from bnorm.backend.native.tiling import tile, tile_in_order, tile_run
 from bnorm.definition.operands import Grads, Inputs, Upstream
 from bnorm.definition.problem import Problem, thread_count
+from bnorm.definition.statistics import COUNT, SECTION
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
@@ -23,11 +24,21 @@ CROWDED = 0.55
 
 def _spec(problem: Problem) -> job.Spec:
     dtype, activation = problem.dtype, problem.activation_name
+    varied = problem.is_varied, problem.masked
     if problem.op != "backward":
-        kernel = "apply" if problem.frozen else "forward"
-        return job.Spec(kernel, dtype, activation, problem.residual, problem.stage == "apply")
+        kernel, with_z = "apply" if problem.frozen else "forward", problem.stage == "apply"
+        return job.Spec(kernel, dtype, activation, problem.residual, with_z, *varied)
     needs_residual = problem.residual and activation is not None
-    return job.Spec("backward", dtype, activation, needs_residual, problem.gated)
+    return job.Spec("backward", dtype, activation, needs_residual, problem.gated, *varied)
+
+
+def _tiling(problem: Problem) -> job.Tiling:
+    itemsize = ITEMSIZES[problem.dtype]
+    if not problem.is_varied:
+        cut = tile if _phases(problem)[0] == job.SUM else tile_in_order
+        return cut(*problem.shape, itemsize)
+    run = tile_run(problem.run_rows, problem.channels, problem.inner, itemsize, problem.masked)
+    return run._replace(outer=problem.outer, groups=run.groups * problem.runs)
 
 
 def _phases(problem: Problem) -> tuple[int, int]:
@@ -70,8 +81,9 @@ def _schedule(problem: Problem, tiling: job.Tiling, variant: str) -> job.Schedul
     near, stride = AHEAD // itemsize, tiling.stride
     if not tiling.planar:
         # Four rows are read at once, so each needs less of a lead.
-        sum_ahead = near // 2 if tiling.groups == 1 else stride
-        map_ahead = near if stream and tiling.groups == 1 else 2 * stride
+        has_whole_rows = tiling.groups == problem.runs
+        sum_ahead = near // 2 if has_whole_rows else stride
+        map_ahead = near if stream and has_whole_rows else 2 * stride
     else:
         # Near a plane's end, `near` would fetch the wrong channel. Up to 32 kB a plane, fetching
         # the same place in the next row gains 4 to 30% on a large batch.
@@ -90,6 +102,10 @@ def _schedule(problem: Problem, tiling: job.Tiling, variant: str) -> job.Schedul
     return job.Schedule(
         eps=problem.eps,
         parameter=problem.activation.parameter if problem.activation else 0.0,
+        values=problem.count,
+        run_groups=tiling.groups // problem.runs,
+        run_rows=problem.run_rows,
+        mask_pitch=masks.pitch(tiling),
         block=tiling.block,
         seats=seats,
         by_group=by_group,
@@ -122,29 +138,30 @@ def _describe(tiling: job.Tiling, schedule: job.Schedule) -> str:
 
 
 def prepare(problem: Problem, library: Library, variant: str, copy: bool = False) -> Kernel:
-    cut = tile if _phases(problem)[0] == job.SUM else tile_in_order
-    tiling = cut(*problem.shape, ITEMSIZES[problem.dtype])
+    tiling = _tiling(problem)
     schedule = _schedule(problem, tiling, variant)
     function = compiler.load(_spec(problem)._replace(kernel="copy") if copy else _spec(problem))
     fixed, pack, seats = job.pack_fixed(tiling, schedule), job.pack_addresses, schedule.seats
     at, host_at = library.raw_address, NUMPY.address
+    plain = job.pack_varied(0, 0, 0, 0) + fixed
+    flags = host_at(masks.FLAGS) if masks.is_by_row(tiling) and problem.masked else 0
 
     counters = job.LINE * (seats + 1)
     shared_sums = not schedule.by_group and schedule.first_phase == job.SUM
     scratch_size = counters + (tiling.groups * tiling.block if shared_sums else 0)
     is_simple = seats == 1 and not shared_sums
 
-    def with_scratch(addresses: tuple[int, ...]) -> None:
+    def with_scratch(addresses: tuple[int, ...], rest: bytes) -> None:
         scratch = np.empty(scratch_size)
         scratch[:counters] = 0
-        record = pack(*addresses, host_at(scratch)) + fixed
+        record = pack(*addresses, host_at(scratch)) + rest
         if seats == 1:
             function(record)
         else:
             team.run(function, record, seats)
 
     # Both are written out, since a loop here would show in the cost of a small call.
-    def forward(inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
+    def forward(inputs: Inputs, y: Array, z: Array, stats: Array, rest: bytes = plain) -> None:
         x, weight, bias, mean, var, residual = inputs
         addresses = (
             at(x) or no_memory(),
@@ -160,12 +177,28 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
             0,
         )
         if is_simple:
-            function(pack(*addresses, 0) + fixed)
+            function(pack(*addresses, 0) + rest)
         else:
-            with_scratch(addresses)
+            with_scratch(addresses, rest)
+
+    def varied(
+        inputs: Inputs, y: Array, z: Array, sections: Array, mask: Array, renorm: Array
+    ) -> None:
+        samples = None
+        if mask is not None and not problem.frozen:
+            samples = masks.samples(mask, problem, sections[COUNT::SECTION, 0])
+        mask = None if mask is None else masks.padded(mask, problem, tiling)
+        mask_at, *others = (
+            0 if each is None else host_at(each) for each in (mask, samples, renorm)
+        )
+        forward(inputs, y, z, sections, job.pack_varied(mask_at, flags, *others) + fixed)
 
     def backward(given: Upstream, out: Grads) -> None:
-        x, dy, residual, stats, _, joined = given
+        x, dy, residual, stats, _, joined, mask = given
+        rest = plain
+        if mask is not None:
+            mask = masks.padded(mask, problem, tiling)
+            rest = job.pack_varied(host_at(mask), flags, 0, 0) + fixed
         means = None if joined is None else joined.means
         dx, dweight, dbias, dresidual = out
         addresses = (
@@ -182,8 +215,8 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
             0 if means is None else host_at(means),
         )
         if is_simple:
-            function(pack(*addresses, 0) + fixed)
+            function(pack(*addresses, 0) + rest)
         else:
-            with_scratch(addresses)
+            with_scratch(addresses, rest)
 
-    return Kernel(forward, backward, _describe(tiling, schedule), len(fixed))
+    return Kernel(forward, backward, _describe(tiling, schedule), len(fixed), varied=varied)

@@ -28,9 +28,16 @@ MAX_PARTS = 1024
 def tile(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
     if channels == 1:
         outer, inner = 1, outer * inner
-    if inner > WIDEST_COLUMNS or inner >= max(LANES, PLANE_PER_ROW * outer):
+    return tile_run(outer, channels, inner, itemsize, masked=False)
+
+
+def tile_run(outer: int, channels: int, inner: int, itemsize: int, masked: bool) -> Tiling:
+    """It keeps the rows, of which the last run has fewer. A mask suits planes and single rows."""
+    shortest_plane = LANES if masked else max(LANES, PLANE_PER_ROW * outer)
+    if inner > WIDEST_COLUMNS or inner >= shortest_plane:
         return _planes(outer, channels, inner)
-    return _columns(outer, channels, inner, itemsize)
+    may_fold = not (masked and inner == 1 and channels >= 2 * LANES)
+    return _columns(outer, channels, inner, itemsize, may_fold)
 
 
 def _planes(outer: int, channels: int, inner: int) -> Tiling:
@@ -56,13 +63,13 @@ def tile_in_order(outer: int, channels: int, inner: int, itemsize: int) -> Tilin
     return tiling._replace(group=group, groups=groups, rows=rows, parts=parts)
 
 
-def _columns(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
+def _columns(outer: int, channels: int, inner: int, itemsize: int, may_fold: bool) -> Tiling:
     group = _even_share(channels, MAX_WIDTH // inner, _whole_vectors(inner))
     groups = _divide_up(channels, group)
     width = group * inner
 
     fold = 1
-    if groups == 1:
+    if groups == 1 and may_fold:
         # Short rows are joined end to end, so that vectors are full and loops are long. Each
         # joined row lengthens the table of coefficients, which a tiny tensor would not repay.
         most = max(min(MAX_WIDTH // width, outer // 16), 1)

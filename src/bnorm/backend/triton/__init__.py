@@ -31,7 +31,7 @@ class Triton(Backend):
     def support(self) -> Support:  # type: ignore[override]
         """Triton's interpreter also takes arrays on the CPU."""
         devices = ("cuda", "cpu") if _is_interpreted() else ("cuda",)
-        return Support(devices, dtypes=("float32", "float16", "bfloat16"))
+        return Support(devices, dtypes=("float32", "float16", "bfloat16"), variations=True)
 
     def load(self) -> str:
         for package in ("triton", "torch"):  # Triton reaches the driver through PyTorch

@@ -22,7 +22,7 @@ from bnorm.arrays.torch_tensors import TORCH
 # No fused operations but those that are written, so forward and backward round alike at a kink.
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 _POINTERS = {"float32": "*fp32", "float64": "*fp64", "float16": "*fp16", "bfloat16": "*bf16"}
-_POINTERS["int64"] = "*i64"
+_POINTERS |= {"int64": "*i64", "bool": "*i8"}
 ALIGNMENT = 16
 # The arguments of `CompiledKernel.run` are unpublished, and have been checked in these releases.
 RUNS_DIRECTLY = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)

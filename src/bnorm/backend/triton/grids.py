@@ -23,7 +23,9 @@ class Grid(NamedTuple):
     """The arguments that every tiled kernel takes. See `kernels.tiles`."""
 
     outer: int
+    run_rows: int
     channels: int
+    inner: int
     width: int
     splits: int
     PLANAR: bool
@@ -36,8 +38,12 @@ class Grid(NamedTuple):
         return self.channels if self.PLANAR else divide_up(self.channels, self.COLUMNS)
 
     @property
+    def runs(self) -> int:
+        return divide_up(self.outer, self.run_rows)
+
+    @property
     def programs(self) -> int:
-        return self.groups * self.splits
+        return self.runs * self.groups * self.splits
 
     @property
     def most_merged(self) -> int:
@@ -52,16 +58,16 @@ def divide_up(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def grid(outer: int, channels: int, inner: int, widest_vector: int) -> Grid:
-    planar = inner > 1
+def grid(outer: int, channels: int, inner: int, widest_vector: int, run_rows: int = 0) -> Grid:
+    planar, run_rows = inner > 1, run_rows or outer
     length = inner if planar else channels
     vector = math.gcd(length, widest_vector)
     columns = vector if planar else min(1 << (channels - 1).bit_length(), _WIDEST_COLUMNS)
     rows = min(_TILE, _MOST_VECTORS * vector) // columns
-    cut = Grid(outer, channels, length // vector, 1, planar, vector, rows, columns)
+    cut = Grid(outer, run_rows, channels, inner, length // vector, 1, planar, vector, rows, columns)
 
-    tiles = divide_up(outer * cut.width if planar else outer, rows)
-    splits = min(divide_up(tiles, _LEAST_TILES), divide_up(_PROGRAMS, cut.groups))
+    tiles = divide_up(run_rows * cut.width if planar else run_rows, rows)
+    splits = min(divide_up(tiles, _LEAST_TILES), divide_up(_PROGRAMS, cut.runs * cut.groups))
     if cut.most_merged * cut.groups >= _PROGRAMS // 2:
         splits = min(splits, cut.most_merged)
     return cut._replace(splits=max(splits, divide_up(tiles, _MOST_TILES)))

@@ -14,7 +14,7 @@ from bnorm.definition.activations import TABLE
 from bnorm.definition.operands import Grads, Inputs, Running, Upstream
 from bnorm.definition.problem import GRADIENTS, Problem
 
-_TENSORS = ("x", "dy", "residual", "y", "kept_z", "kept_g", "dx", "dresidual")
+_TENSORS = ("x", "dy", "residual", "y", "kept_z", "kept_g", "dx", "dresidual", "truth")
 _BUFFERS = {"running_mean": "float32", "running_var": "float32", "counter": "int64"}
 _CHANNELS = 8  # for each program of a kernel that only adds the splits' sums
 
@@ -41,11 +41,13 @@ class _Prepared:
 
     def __init__(self, problem: Problem, library: Library, compiler: Compiler, vector: int) -> None:
         self.problem, self.library, self.compiler = problem, library, compiler
-        self.grid = grid = grids.grid(*problem.shape, vector)
+        self.grid = grid = grids.grid(*problem.shape, vector, problem.run_rows)
+        self.merges = grid.merges and not problem.is_varied
         name, parameter = problem.activation or ("identity", 0.0)
         self.bound = grid._asdict() | {"ACTIVATION": getattr(activations, name)}
         self.bound |= {"parameter": parameter, "CHANNELS": _CHANNELS}
         self.arrays: dict[str, str | None] = {"x": problem.dtype, "stats": "float64"}
+        self.arrays["truth"] = "bool" if problem.masked else None
         self._compile()
 
     def _compile(self) -> None:
@@ -54,13 +56,13 @@ class _Prepared:
     def _bind(self, kernel: Any, **arrays: str | None) -> Launch:
         grid, arrays = self.grid, self.arrays | arrays
         if "PLANAR" not in kernel.arg_names:
-            programs = grids.divide_up(grid.channels, _CHANNELS)
+            programs = grid.runs * grids.divide_up(grid.channels, _CHANNELS)
             return self.compiler.bind(kernel, programs, arrays, (), self.bound)
         aligned = _TENSORS if grid.VEC > 1 else ()
         return self.compiler.bind(kernel, grid.programs, arrays, aligned, self.bound)
 
     def _block(self, rows: int) -> Array:
-        return self.library.block(rows, self.problem.channels, self.problem.device)
+        return self.library.block(rows * self.grid.runs, self.problem.channels, self.problem.device)
 
     @functools.cached_property
     def _unaligned(self) -> Self:
@@ -70,16 +72,17 @@ class _Prepared:
 class _Forward(_Prepared):
     def _compile(self) -> None:
         problem, dtype = self.problem, self.problem.dtype
-        self._merges = problem.stage != "moments" and (problem.frozen or self.grid.merges)
+        self._merges = problem.stage != "moments" and (problem.frozen or self.merges)
         self.bound |= {"merges": int(self._merges), "eps_bits": _bits(problem.eps)}
         self.bound |= {"eps_is_tiny": int(problem.eps < 1e-20)}
-        self.bound |= {"inner": problem.inner, "count": problem.count}
         self.arrays |= {"weight": problem.weight, "bias": problem.bias, "partial": "float64"}
         self.arrays |= {"given_mean": problem.mean, "given_var": problem.var, **_BUFFERS}
         if not problem.frozen:
             self._moment_sums = self._bind(forward.moment_sums)
         if problem.stage == "moments" or not problem.frozen:
-            self._fill_stats = self._bind(forward.fill_stats)
+            self._fill_stats = self._bind(
+                forward.fill_stats, renorm="float64" if problem.renorm else None
+            )
         if problem.stage != "moments":
             self._apply = self._bind(
                 forward.apply,
@@ -89,28 +92,40 @@ class _Forward(_Prepared):
                 stats=None if problem.op == "infer" else "float64",
             )
 
+    def varied(
+        self, inputs: Inputs, y: Array, z: Array, sections: Array, mask: Array, renorm: Array
+    ) -> None:
+        self(inputs, y, z, sections, None, mask, renorm)
+
     def __call__(
-        self, inputs: Inputs, y: Array, z: Array, stats: Array, moves: Running | None = None
+        self,
+        inputs: Inputs,
+        y: Array,
+        z: Array,
+        stats: Array,
+        moves: Running | None = None,
+        mask: Array = None,
+        renorm: Array = None,
     ) -> None:
         compiler, at = self.compiler, self.compiler.at
         if not compiler.is_current():
             with compiler.made_current():
-                return self(inputs, y, z, stats, moves)
+                return self(inputs, y, z, stats, moves, mask, renorm)
         x, weight, bias, mean, var, residual = map(at, inputs)
         tensors = x, residual, at(y), at(z)
         if self.grid.VEC > 1 and not compiler.is_aligned(*tensors):
-            return self._unaligned(inputs, y, z, stats, moves)
+            return self._unaligned(inputs, y, z, stats, moves, mask, renorm)
 
         stream, block = compiler.stream(), at(stats)
         update = _update(compiler, moves, x)
-        sums = update[0]
+        sums, truth = update[0], at(mask)
         if mean is None:
             partial = self._block(2 * self.grid.splits)
             sums = at(partial)
-            self._moment_sums(stream, x, sums, update[2], update[4])
-        rest = weight, bias, mean, var, block, sums, *update
+            self._moment_sums(stream, x, truth, sums, update[2], update[4])
+        rest = truth, weight, bias, mean, var, block, sums, *update
         if not self._merges:
-            self._fill_stats(stream, x, *rest)
+            self._fill_stats(stream, x, at(renorm), *rest)
         if y is not None:
             self._apply(stream, *tensors, *rest)
 
@@ -120,7 +135,7 @@ class _Backward(_Prepared):
         problem, dtype, needs = self.problem, self.problem.dtype, self.problem.needs
         activation, adds = problem.activation_name, problem.accumulate
         self._sums, self._maps = problem.needs_gradient_sums, bool(needs & {"x", "residual"})
-        self._merges = self._sums and self._maps and self.grid.merges
+        self._merges = self._sums and self._maps and self.merges
         # If the first pass writes g, the second reads that in place of dy and the gate. g must
         # survive being stored, as it does if it is dy or 0.
         is_exact = dtype == "float32" or (activation and TABLE[activation].gradient_from_y)
@@ -161,12 +176,13 @@ class _Backward(_Prepared):
             return self._unaligned(given, out)
 
         stream, stats, sums, count = compiler.stream(), at(given.stats), None, None
+        truth = at(given.mask)
         if given.joined is not None:
             sums, count = map(at, given.joined)
         if self._sums:
             partial = self._block(2 * self.grid.splits)
             sums, kept_g = at(partial), dresidual if self._keeps_g else None
-            self._gradient_sums(stream, x, dy, residual, kept_g, stats, sums)
+            self._gradient_sums(stream, x, dy, residual, kept_g, truth, stats, sums)
             if not self._merges:
                 merged = self._block(2) if self._maps else None
                 of_splits, sums = sums, at(merged)
@@ -175,7 +191,7 @@ class _Backward(_Prepared):
             dy, residual, dresidual = dresidual, None, None
         if self._maps:
             tensors = x, dy, residual, dx, dresidual
-            self._input_gradient(stream, *tensors, dweight, dbias, stats, sums, count)
+            self._input_gradient(stream, *tensors, dweight, dbias, truth, stats, sums, count)
 
 
 def prepare(problem: Problem, library: Library, compiler: Compiler) -> Kernel:
@@ -183,6 +199,8 @@ def prepare(problem: Problem, library: Library, compiler: Compiler) -> Kernel:
     prepared: Any = kind(problem, library, compiler, ALIGNMENT // ITEMSIZES[problem.dtype])
     cut = prepared.grid
     description = f"{cut.programs} programs, {cut.ROWS} x {cut.COLUMNS} tiles, {cut.VEC} to a load"
+    if problem.is_varied:
+        return Kernel(prepared, prepared, description, varied=getattr(prepared, "varied", None))
     return Kernel(prepared, prepared, description, updating=None if problem.frozen else prepared)
 
 

@@ -22,6 +22,7 @@ from bnorm.torch.fusion.recipes import Recipe
 from bnorm.torch.fusion.tensors import Filled, Open, Pending, Watched
 
 NO_STAGES = "no back end for its device and type can run the stages apart"
+_VARIED = "with a mask, ghost batches or renormalization, only its own activation= fuses"
 _UNSEEN = "its output was not used, or went straight to TorchScript or an autograd function"
 _is_traced, _in_inference_mode = torch.compiler.is_dynamo_compiling, torch.is_inference_mode_enabled
 
@@ -51,11 +52,12 @@ def _with_own_options(
     inputs: Inputs, options: Options, batch: Batch | None, habit: Habit
 ) -> Tensor:
     own = activations.parse(options.activation)
-    habit.begin("")
+    habit.begin("" if options.variation is None else _VARIED)
     habit.added, habit.activation = inputs.residual is not None, own.name if own else None
     y = eager.forward(inputs, options, batch)
     node: Any = y.grad_fn
     is_remakable = node is not None and inputs.residual is None and is_dense(inputs.x)
+    is_remakable = is_remakable and options.variation is None
     if is_remakable and (source := recompute.source(inputs.x, node.tape, habit)):
         source.made(y, own)
     return y
@@ -63,7 +65,7 @@ def _with_own_options(
 
 def normalize(inputs: Inputs, options: Options, batch: Batch | None, habit: Habit) -> Tensor:
     x, weight, bias, _, _, residual = inputs
-    if residual is not None or options.activation is not None:
+    if residual is not None or options.activation is not None or options.variation is not None:
         return _with_own_options(inputs, options, batch, habit)
     if reason := _against_waiting(inputs, options, batch, habit):
         habit.begin(reason)
@@ -76,7 +78,7 @@ def normalize(inputs: Inputs, options: Options, batch: Batch | None, habit: Habi
     if use is VALUES:
         z, tape, joined = eager.compute(inputs, options, batch)
     elif isinstance(use, Activation) and (keeps_x or not needs_grad or eager.gradient_from_y(use)):
-        activated = run.record(Options, (*options[:2], use, None))
+        activated = run.record(Options, (*options[:2], use, None, None))
         y, whole, joined = eager.compute(inputs, activated, batch)
         ahead, tape = (use, y, whole), stages.followed_by(whole, None, False)
     else:

@@ -25,7 +25,7 @@ from bnorm.backend.native.kernels.phases import Recipe
 from bnorm.backend.native.kernels.pipeline import inline
 from bnorm.backend.native.kernels.scalars import finite, sqrt
 from bnorm.backend.native.kernels.sweeps import GENERAL, put
-from bnorm.backend.native.kernels.tiles import Tensors
+from bnorm.backend.native.kernels.tiles import Tensors, selector
 from bnorm.backend.native.kernels.vectors import Job, Pointer, Vec, fma, like
 from bnorm.definition.statistics import INVSTD, MEAN, VAR
 
@@ -82,8 +82,7 @@ def _coefficients(
         given = doubles(job.means)
         mean_g, mean_g_xhat = given[channel], given[channels + channel]
     elif job.first_phase != MAP:
-        count = job.outer * job.inner
-        mean_g, mean_g_xhat = totals[0] / count, totals[job.group] / count
+        mean_g, mean_g_xhat = totals[0] / job.values, totals[job.group] / job.values
     slope = -mean_g_xhat * stats[INVSTD * channels + channel]
     offset = mean_g + (stats[MEAN * channels + channel] - centre) * slope
     return centre, scale, shift, offset, slope
@@ -91,7 +90,7 @@ def _coefficients(
 
 def recipe(spec: Spec) -> Recipe:
     activate = formula(spec.activation, spec.dtype)
-    has_residual, gated = spec.residual, spec.with_z
+    has_residual, gated, only = spec.residual, spec.with_z, selector(spec.masked)
 
     @inline
     def fetch(t: Tensors, i: int) -> None:
@@ -108,12 +107,12 @@ def recipe(spec: Spec) -> Recipe:
             z = load(t.residual, i, n)
         elif has_residual:
             z += load(t.residual, i, n)
-        return activate(z, load(t.dy, i, n), t.parameter)[1]
+        return only(t, i, activate(z, load(t.dy, i, n), t.parameter)[1])
 
     @inline
     def terms(t: Tensors, k: Vec, i: int, n: int, zero: Vec) -> tuple[Vec, Vec]:
         x = load(t.x, i, n)
-        return like(upstream(t, k, i, n, x), zero), like(x, zero) - like(k[3], zero)
+        return like(upstream(t, k, i, n, x), zero), only(t, i, like(x, zero) - like(k[3], zero))
 
     @inline
     def write_gradients(t: Tensors, k: Vec, i: int, n: int, mode: int) -> None:
@@ -126,6 +125,6 @@ def recipe(spec: Spec) -> Recipe:
             # Not a slope of zero for frozen statistics: an infinite x must not reach dx.
             frozen = mode == GENERAL and t.frozen
             centred = g if frozen else fma(x - centre, slope, g - offset)
-            put(t.out, i, n, centred * scale, t.add_out, mode)
+            put(t.out, i, n, only(t, i, centred * scale), t.add_out, mode)
 
     return Recipe(fetch, _coefficients, write_gradients, _pivots, terms, _settle)

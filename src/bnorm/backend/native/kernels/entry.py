@@ -4,7 +4,7 @@ import llvmlite.binding as llvm
 import numba
 
 from bnorm.backend.native.job import BLEND_RECORD, ENTRY, RECORD, Spec
-from bnorm.backend.native.kernels import backward, blend, driver, forward, phases
+from bnorm.backend.native.kernels import backward, blend, driver, forward, phases, runs
 
 # Numba's convention puts a place for the result and one for an exception before the arguments.
 _WRAPPER = """
@@ -25,6 +25,7 @@ def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
     else:
         source = backward if spec.kernel == "backward" else forward
         step = phases.stepper(source.recipe(spec), spec.dtype)
+        step = runs.in_runs(step, spec) if spec.varied else step
         run, record = driver.assemble(step, spec.dtype), RECORD
     run.compile((numba.from_dtype(record),))
     (compiled,) = run.overloads.values()

@@ -7,18 +7,26 @@ float64 about the mean just found.
 
 import math
 
-from bnorm.backend.native.job import Spec
+from bnorm.backend.native.job import SAMPLES, Spec
 from bnorm.backend.native.kernels.activations import formula
-from bnorm.backend.native.kernels.memory import doubles, item, load, prefetch, read, rounded
+from bnorm.backend.native.kernels.memory import (
+    advance,
+    doubles,
+    integers,
+    item,
+    load,
+    prefetch,
+    read,
+    rounded,
+)
 from bnorm.backend.native.kernels.phases import Recipe
 from bnorm.backend.native.kernels.pipeline import inline
 from bnorm.backend.native.kernels.scalars import finite, larger, smaller, sqrt
 from bnorm.backend.native.kernels.sweeps import put
-from bnorm.backend.native.kernels.tiles import Tensors
+from bnorm.backend.native.kernels.tiles import Tensors, selector
 from bnorm.backend.native.kernels.vectors import Job, Pointer, Vec, fma, like
 from bnorm.definition.statistics import BIAS, INVSTD, MEAN, VAR, WEIGHT
 
-_SAMPLES = 8
 # var = E[d^2] - E[d]^2 multiplies the sums' error by up to 1 + 3 E[d]^2 / var. At 4 that is 13,
 # which keeps the 5e-7 of a short float32 sum inside the promised 1e-5.
 _MOST_CANCELLATION = 4.0
@@ -33,22 +41,38 @@ def _pivots(job: Job, x: Pointer, channel: int, totals: Pointer, again: bool) ->
     mean = doubles(job.stats)
     if not again:
         low, high, added = math.inf, -math.inf, 0.0
-        for sample in range(_SAMPLES):
-            row = job.outer * sample // _SAMPLES
+        for sample in range(SAMPLES):
+            row = job.outer * sample // SAMPLES
             # A different row and a different column of the plane each time.
-            column = (
-                job.inner * ((sample * 5 % _SAMPLES) * _SAMPLES + sample) // (_SAMPLES * _SAMPLES)
-            )
-            value = item(x, (row * job.channels + channel) * job.inner + column)
+            column = job.inner * ((sample * 5 % SAMPLES) * SAMPLES + sample) // (SAMPLES * SAMPLES)
+            place = row * job.channels * job.inner + column
+            if job.samples:
+                place = integers(job.samples)[sample]
+            value = item(x, place + channel * job.inner) if place >= 0 else 0.0
             low, high, added = smaller(low, value), larger(high, value), added + value
-        mean[MEAN * job.channels + channel] = (added - low - high) / (_SAMPLES - 2)
+        mean[MEAN * job.channels + channel] = (added - low - high) / (SAMPLES - 2)
     return (mean[MEAN * job.channels + channel],)
 
 
 @inline
-def _terms(t: Tensors, k: Vec, i: int, n: int, zero: Vec) -> tuple[Vec, Vec]:
-    d = like(load(t.x, i, n), zero) - like(k[0], zero)
-    return d, d
+def _clip(value: float, low: float, high: float) -> float:
+    """NaN stays."""
+    return smaller(high, larger(low, value))
+
+
+@inline
+def _renormalize(job: Job, channel: int) -> None:
+    """As `variations.corrections`. xhat * r + d is xhat with another weight and bias."""
+    stats, given, channels = (
+        advance(doubles(job.stats), channel),
+        advance(doubles(job.renorm), channel),
+        job.channels,
+    )
+    sigma, rmax, dmax = sqrt(given[channels] + job.eps), given[2 * channels], given[3 * channels]
+    r = _clip(sqrt(stats[VAR * channels] + job.eps) / sigma, 1 / rmax, rmax)
+    d = _clip((stats[MEAN * channels] - given[0]) / sigma, -dmax, dmax)
+    stats[BIAS * channels] += stats[WEIGHT * channels] * d
+    stats[WEIGHT * channels] *= r
 
 
 @inline
@@ -62,7 +86,7 @@ def _record(job: Job, channel: int, var: float) -> None:
 
 @inline
 def _settle(job: Job, x: Pointer, channel: int, totals: Pointer, final: bool) -> bool:
-    stats, channels, count = doubles(job.stats), job.channels, job.outer * job.inner
+    stats, channels, count = doubles(job.stats), job.channels, job.values
     offset = totals[0] / count
     var = totals[job.group] / count - offset * offset
     if final or finite(offset):
@@ -74,6 +98,8 @@ def _settle(job: Job, x: Pointer, channel: int, totals: Pointer, final: bool) ->
     # A variance beyond float64 would give invstd 0, and so a plausible but wrong y.
     var = larger(var, 0.0) if finite(var) else math.nan
     _record(job, channel, var)
+    if job.renorm:
+        _renormalize(job, channel)
     return True
 
 
@@ -123,7 +149,12 @@ def recipe(spec: Spec) -> Recipe:
     if spec.kernel == "copy":
         return Recipe(_fetch, _from_arguments, _copy, None, None, None)
     activate = formula(spec.activation, spec.dtype)
-    has_residual, writes_z = spec.residual, spec.with_z
+    has_residual, writes_z, only = spec.residual, spec.with_z, selector(spec.masked)
+
+    @inline
+    def terms(t: Tensors, k: Vec, i: int, n: int, zero: Vec) -> tuple[Vec, Vec]:
+        d = only(t, i, like(load(t.x, i, n), zero) - like(k[0], zero))
+        return d, d
 
     @inline
     def write(t: Tensors, k: Vec, i: int, n: int, mode: int) -> None:
@@ -132,9 +163,9 @@ def recipe(spec: Spec) -> Recipe:
         if has_residual:
             z += load(t.residual, i, n)
         if writes_z:
-            put(t.second, i, n, z, False, mode)
-        put(t.out, i, n, activate(z, z, t.parameter)[0], False, mode)
+            put(t.second, i, n, only(t, i, z), False, mode)
+        put(t.out, i, n, only(t, i, activate(z, z, t.parameter)[0]), False, mode)
 
     if spec.kernel == "apply":
         return Recipe(_fetch, _from_arguments, write, None, None, None)
-    return Recipe(_fetch, from_stats, write, _pivots, _terms, _settle)
+    return Recipe(_fetch, from_stats, write, _pivots, terms, _settle)

@@ -229,6 +229,39 @@ def prefetch(typing: Any, pointer: Pointer, index: Any) -> Intrinsic:
     return types.void(pointer, types.int64), lower
 
 
+@intrinsic
+def byte_at(typing: Any, address: Any) -> Intrinsic:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.zext(builder.load(builder.inttoptr(args[0], cgutils.voidptr_t)), I64)
+
+    return types.int64(types.int64), lower
+
+
+@intrinsic
+def where_set(typing: Any, address: Any, value: Vec) -> Intrinsic:
+    """Zero in each lane whose byte, from this address on, is zero."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        kind = ir.VectorType(ir.IntType(8), LANES)
+        found = builder.load(builder.inttoptr(args[0], kind.as_pointer()), align=1)
+        is_set = builder.icmp_unsigned("!=", found, ir.Constant(kind, None))
+        return builder.select(is_set, args[1], ir.Constant(args[1].type, None))
+
+    return value(types.int64, value), lower
+
+
+@intrinsic
+def copied(typing: Any, record: Any) -> Intrinsic:
+    """On the caller's stack."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        kind = ir.ArrayType(I64, record.size // 8)
+        original = builder.load(builder.bitcast(args[0], kind.as_pointer()), align=1)
+        return builder.bitcast(cgutils.alloca_once_value(builder, original), args[0].type)
+
+    return record(record), lower
+
+
 def _load_one(context: Any, builder: ir.IRBuilder, stored: Any, where: ir.Value) -> ir.Value:
     value = _widen(builder, stored, builder.load(where, align=1))
     lane = builder.extract_element(value, I32(0))

@@ -92,6 +92,8 @@ def stepper(recipe: Recipe, dtype: str) -> Formula:
             job.add_residual != 0,
             job.frozen != 0,
             job.parameter,
+            job.mask,
+            job.mask_pitch,
         )
 
     @jit

@@ -15,7 +15,7 @@ from bnorm.backend.native.kernels.memory import (
 from bnorm.backend.native.kernels.pipeline import inline, jit
 from bnorm.backend.native.kernels.scalars import smaller
 from bnorm.backend.native.kernels.table import PITCH, column_in_all_lanes, columns_from
-from bnorm.backend.native.kernels.tiles import Tensors, Tile
+from bnorm.backend.native.kernels.tiles import Tensors, Tile, on_plane, on_row
 from bnorm.backend.native.kernels.vectors import (
     Formula,
     Job,
@@ -72,7 +72,7 @@ def sum_planes(
         pending = 0
         for row in range(tile.rows):
             i = tile.start + c * job.inner + row * tile.stride
-            row_end = i + tile.width
+            row_end, t = i + tile.width, on_plane(t, job, tile, row, c)
             while i < row_end:
                 end = smaller(i + chunk, row_end)
                 pending += end - i
@@ -120,7 +120,9 @@ def sum_columns(
     for step in range(steps):
         height, row = (STRIP, step) if step < strips else (1, step + (STRIP - 1) * strips)
         start, width = tile.start + row * stride, tile.width if row < tile.rows else tile.rest
-        j = 0
+        j, gap = 0, strips if height == STRIP else 0
+        t0, t1 = on_row(t, job, tile, row), on_row(t, job, tile, row + gap)
+        t2, t3 = on_row(t, job, tile, row + 2 * gap), on_row(t, job, tile, row + 3 * gap)
         while height == STRIP and j + LANES <= width:
             k = columns_from(table, j)
             i = start + j
@@ -128,11 +130,11 @@ def sum_columns(
             fetch(t, i + ahead + apart)
             fetch(t, i + ahead + 2 * apart)
             fetch(t, i + ahead + 3 * apart)
-            a, b = terms(t, k, i, LANES, zero)
+            a, b = terms(t0, k, i, LANES, zero)
             pair = a, a * b
-            pair = _add(pair, terms(t, k, i + apart, LANES, zero))
-            pair = _add(pair, terms(t, k, i + 2 * apart, LANES, zero))
-            pair = _add(pair, terms(t, k, i + 3 * apart, LANES, zero))
+            pair = _add(pair, terms(t1, k, i + apart, LANES, zero))
+            pair = _add(pair, terms(t2, k, i + 2 * apart, LANES, zero))
+            pair = _add(pair, terms(t3, k, i + 3 * apart, LANES, zero))
             store(short, j, LANES, load(short, j, LANES) + pair[0])
             store(short, PITCH + j, LANES, load(short, PITCH + j, LANES) + pair[1])
             j += LANES
@@ -140,7 +142,7 @@ def sum_columns(
             k, n = columns_from(table, j), smaller(width - j, LANES)
             pair = load(short, j, LANES), load(short, PITCH + j, LANES)
             for r in range(height):
-                a, b = terms(t, k, start + r * apart + j, n, zero)
+                a, b = terms(on_row(t, job, tile, row + r * gap), k, start + r * apart + j, n, zero)
                 pair = _add(pair, (keep(a, n), keep(b, n)))
             store(short, j, LANES, pair[0])
             store(short, PITCH + j, LANES, pair[1])
@@ -169,6 +171,7 @@ def sum_in_float64(
             store(long, PITCH + j, LANES, wide)
         for row in range(tile.rows + (tile.rest > 0)):
             width = tile.width if row < tile.rows else tile.rest
+            t = on_plane(t, job, tile, row, c) if job.planar else on_row(t, job, tile, row)
             for j in range(0, width, LANES):
                 at, n = 0 if job.planar else j, smaller(width - j, LANES)
                 k = column_in_all_lanes(table, c) if job.planar else columns_from(table, j)

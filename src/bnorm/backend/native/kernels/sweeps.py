@@ -17,7 +17,7 @@ from bnorm.backend.native.kernels.memory import (
 from bnorm.backend.native.kernels.pipeline import inline, jit
 from bnorm.backend.native.kernels.scalars import smaller
 from bnorm.backend.native.kernels.table import column_in_all_lanes, columns_from
-from bnorm.backend.native.kernels.tiles import Tensors, Tile
+from bnorm.backend.native.kernels.tiles import Tensors, Tile, on_plane, on_row
 from bnorm.backend.native.kernels.vectors import Formula, Job, Pointer, Vec
 
 # The first two are for the usual call, which overwrites every result that the kernel has. The
@@ -68,7 +68,7 @@ def sweep_planes(
         for c in range(tile.channels):
             start = i = tile.start + row * tile.stride + c * inner
             last = start + width - LANES
-            k = column_in_all_lanes(table, c)
+            k, t = column_in_all_lanes(table, c), on_plane(t, job, tile, row, c)
             if mode == STREAMED:
                 head = smaller(before_alignment(t.out, start), width)
                 if head:
@@ -104,11 +104,11 @@ def sweep_columns(
     for step in range(tile.rows - pairs + (tile.rest > 0)):
         height, row = (2, step) if step < pairs else (1, step + pairs)
         start, width = tile.start + row * stride, tile.width if row < tile.rows else tile.rest
-        j = 0
+        j, t, other = 0, on_row(t, job, tile, row), on_row(t, job, tile, row + (height - 1) * pairs)
         if mode == STREAMED:
             j = smaller(before_alignment(t.out, start), width)
             for r in range(height if j else 0):
-                _general(formula, t, table, -1, start + r * apart, 0, j)
+                _general(formula, other if r else t, table, -1, start + r * apart, 0, j)
             while height == 1 and j + LANES <= width:
                 fetch(t, start + j + ahead)
                 formula(t, columns_from(table, j), start + j, LANES, STREAMED)
@@ -118,7 +118,7 @@ def sweep_columns(
                 fetch(t, i + ahead)
                 fetch(t, i + apart + ahead)
                 formula(t, k, i, LANES, STREAMED)
-                formula(t, k, i + apart, LANES, STREAMED)
+                formula(other, k, i + apart, LANES, STREAMED)
                 j += LANES
         elif height == 2 and mode == CACHED:
             while j + LANES <= width:
@@ -126,8 +126,8 @@ def sweep_columns(
                 prefetch(t.out, i + ahead)
                 prefetch(t.out, i + apart + ahead)
                 formula(t, k, i, LANES, CACHED)
-                formula(t, k, i + apart, LANES, CACHED)
+                formula(other, k, i + apart, LANES, CACHED)
                 j += LANES
         if j < width:
             for r in range(height):
-                _general(formula, t, table, -1, start + r * apart, j, width)
+                _general(formula, other if r else t, table, -1, start + r * apart, j, width)

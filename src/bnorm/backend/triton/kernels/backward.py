@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from bnorm.backend.triton.kernels.channels import from_block
-from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, total
+from bnorm.backend.triton.kernels.channels import SECTION, count_of, from_block
+from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, this_block, total
 from bnorm.backend.triton.kernels.tiles import advance, before_activation, begin, load, locate, put
 
 
@@ -35,11 +35,14 @@ def gradient_sums(
     dy: tl.tensor,
     residual: tl.tensor,
     kept_g: tl.tensor,
+    truth: tl.tensor,
     stats: tl.tensor,
     partial: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
+    run_rows: tl.tensor,
     channels: tl.tensor,
+    inner: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
     PLANAR: tl.constexpr,
@@ -50,27 +53,30 @@ def gradient_sums(
     GATED: tl.constexpr,
 ) -> None:
     """The sums of g and g * xhat."""
-    split, channel, _inner, tiles, place, column, steps, bounds = begin(
-        outer, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    run, split, channel, tiles, place, column, steps, bounds = begin(
+        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
+    stats += run * SECTION * channels
     affine, invstd, at_centre = from_block(stats, channels, channel)
     # Scaled, x less its centre is near 1, so its product with g stays in float32's range.
     centre, unit = affine[0], invstd.to(tl.float32)[None, :]
     first = tl.full((ROWS, COLUMNS), 0, tl.float32)
     second = first
     while tiles > 0:
-        index, mask = locate(place, bounds, VEC)
+        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         values = load(x, index, mask)
         g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
+        if truth is not None:
+            g = tl.where(counts, g, 0.0)
         if kept_g is not None:
             put(kept_g, index, mask, g, False)
-        first = tl.where(mask, first + g, first)
-        second = tl.where(mask, tl.fma(g, (values - centre) * unit, second), second)
+        first = tl.where(counts, first + g, first)
+        second = tl.where(counts, tl.fma(g, (values - centre) * unit, second), second)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1
     of_g = total(first, PLANAR).to(tl.float64)
     of_product = total(second, PLANAR).to(tl.float64) + at_centre * of_g
-    leave_sums(partial, of_g, of_product, split, channels, channel)
+    leave_sums(partial, of_g, of_product, run * splits + split, channels, channel)
 
 
 @triton.jit
@@ -86,14 +92,14 @@ def parameter_gradients(
     ADD_BIAS: tl.constexpr,
 ) -> None:
     """dbias = sum(g) and dweight = sum(g * xhat). `sums` gets both, as if from a single split."""
-    channel = tl.program_id(0).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
-    first, second = merge_sums(partial, splits, channels, channel)
+    run, channel = this_block(channels, CHANNELS)
+    first, second = merge_sums(partial + 2 * run * splits * channels, splits, channels, channel)
     if dweight is not None:
-        put(dweight, channel, channel < channels, second, ADD_WEIGHT)
+        put(dweight + run * channels, channel, channel < channels, second, ADD_WEIGHT)
     if dbias is not None:
-        put(dbias, channel, channel < channels, first, ADD_BIAS)
+        put(dbias + run * channels, channel, channel < channels, first, ADD_BIAS)
     if sums is not None:
-        leave_sums(sums, first, second, 0, channels, channel)
+        leave_sums(sums, first, second, run, channels, channel)
 
 
 @triton.jit
@@ -105,13 +111,16 @@ def input_gradient(
     dresidual: tl.tensor,
     dweight: tl.tensor,
     dbias: tl.tensor,
+    truth: tl.tensor,
     stats: tl.tensor,
     sums: tl.tensor,
     joined_count: tl.tensor,
     merges: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
+    run_rows: tl.tensor,
     channels: tl.tensor,
+    inner: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
     PLANAR: tl.constexpr,
@@ -130,11 +139,13 @@ def input_gradient(
 
     If it `merges`, `sums` holds those of each split, and split 0 writes the parameters' gradients.
     """
-    split, channel, inner, tiles, place, column, steps, bounds = begin(
-        outer, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    run, split, channel, tiles, place, column, steps, bounds = begin(
+        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
+    stats += run * SECTION * channels
     affine, invstd, at_centre = from_block(stats, channels, channel)
     if sums is not None:
+        sums += 2 * run * channels
         first, second = merge_sums(sums, tl.where(merges != 0, splits, 1), channels, channel)
         keeps = channel < tl.where((split == 0) & (merges != 0), channels, 0)
         if dweight is not None:
@@ -142,19 +153,26 @@ def input_gradient(
         if dbias is not None:
             put(dbias, channel, keeps, first, ADD_BIAS)
     if CENTRED:
-        count = (outer * inner).to(tl.float64) if joined_count is None else tl.load(joined_count)
+        if joined_count is None:
+            rows = tl.minimum(run_rows, outer - run * run_rows)
+            count = count_of(stats, truth, rows, inner, channels)
+        else:
+            count = tl.load(joined_count)
         offset = ((first + at_centre * second) / count).to(tl.float32)[None, :]
         slope = (second / count * invstd).to(tl.float32)[None, :]
 
     while tiles > 0:
-        index, mask = locate(place, bounds, VEC)
+        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         values = load(x, index, mask)
         g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
+        if truth is not None:
+            g = tl.where(counts, g, 0.0)
         if dresidual is not None:
             put(dresidual, index, mask, g, ADD_RESIDUAL)
         if dx is not None:
             if CENTRED:
                 g = g - offset - (values - affine[0]) * slope
-            put(dx, index, mask, g * affine[1], ADD_X)
+            g *= affine[1]
+            put(dx, index, mask, g if truth is None else tl.where(counts, g, 0.0), ADD_X)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1

@@ -7,6 +7,7 @@ from bnorm.definition import statistics
 
 MEAN, VAR, INVSTD = map(tl.constexpr, (statistics.MEAN, statistics.VAR, statistics.INVSTD))
 WEIGHT, BIAS = map(tl.constexpr, (statistics.WEIGHT, statistics.BIAS))
+COUNT, SECTION = map(tl.constexpr, (statistics.COUNT, statistics.SECTION))
 
 
 @triton.jit
@@ -32,11 +33,29 @@ def stat(block: tl.tensor, row: tl.constexpr, channels: tl.tensor, channel: tl.t
 
 
 @triton.jit
+def count_of(
+    stats: tl.tensor, truth: tl.tensor, rows: tl.tensor, inner: tl.tensor, channels: tl.tensor
+) -> tl.tensor:
+    """What a run's sums are divided by."""
+    count = (rows.to(tl.int64) * inner).to(tl.float64)
+    if truth is not None:
+        count = tl.maximum(tl.load(stats + channels.to(tl.int64) * COUNT), 1.0)
+    return count
+
+
+@triton.jit
+def _clip(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """NaN stays."""
+    return tl.where(value < low, low, tl.where(value > high, high, value))
+
+
+@triton.jit
 def completed(
     mean: tl.tensor,
     var: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    renorm: tl.tensor,
     eps_bits: tl.tensor,
     stats: tl.tensor,
     channels: tl.tensor,
@@ -47,6 +66,12 @@ def completed(
     mask = channel < channels
     invstd = 1 / tl.sqrt(var + from_bits(eps_bits))
     scale, shift = read(weight, channel, mask, 1.0), read(bias, channel, mask, 0.0)
+    if renorm is not None:
+        # As `variations.corrections`. xhat * r + d is xhat with another weight and bias.
+        sigma = tl.sqrt(stat(renorm, 1, channels, channel) + from_bits(eps_bits))
+        rmax, dmax = stat(renorm, 2, channels, channel), stat(renorm, 3, channels, channel)
+        shift += scale * _clip((mean - stat(renorm, 0, channels, channel)) / sigma, -dmax, dmax)
+        scale *= _clip(1 / (invstd * sigma), 1 / rmax, rmax)
     if stats is not None:
         place, pitch, mask = stats + channel, channels.to(tl.int64), channel < kept
         tl.store(place + pitch * MEAN, mean, mask)

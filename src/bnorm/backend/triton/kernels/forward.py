@@ -3,10 +3,29 @@
 import triton
 import triton.language as tl
 
-from bnorm.backend.triton.kernels.channels import MEAN, VAR, as_affine, completed, read, stat
+from bnorm.backend.triton.kernels.channels import (
+    BIAS,
+    INVSTD,
+    MEAN,
+    SECTION,
+    WEIGHT,
+    as_affine,
+    completed,
+    count_of,
+    read,
+    stat,
+)
 from bnorm.backend.triton.kernels.running import follow, share_of
-from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, total
-from bnorm.backend.triton.kernels.tiles import advance, before_activation, begin, load, locate, put
+from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, this_block, total
+from bnorm.backend.triton.kernels.tiles import (
+    advance,
+    before_activation,
+    begin,
+    load,
+    locate,
+    origin_of,
+    put,
+)
 
 # Below this mean square, some squares may have lost digits to underflow.
 _LEAST_SQUARE = tl.constexpr(2.0**-100)
@@ -15,12 +34,15 @@ _LEAST_SQUARE = tl.constexpr(2.0**-100)
 @triton.jit
 def moment_sums(
     x: tl.tensor,
+    truth: tl.tensor,
     partial: tl.tensor,
     counter: tl.tensor,
-    counts: tl.tensor,
+    has_counter: tl.tensor,
     eps_is_tiny: tl.tensor,
     outer: tl.tensor,
+    run_rows: tl.tensor,
     channels: tl.tensor,
+    inner: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
     PLANAR: tl.constexpr,
@@ -32,31 +54,40 @@ def moment_sums(
 
     The counter moves here, so that every program of the next kernel may read it.
     """
-    split, channel, inner, tiles, start, start_column, steps, bounds = begin(
-        outer, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    run, split, channel, tiles, start, start_column, steps, bounds = begin(
+        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
-    if (tl.program_id(0) == 0) & (counts != 0):
+    if (tl.program_id(0) == 0) & (has_counter != 0):
         tl.store(counter, tl.load(counter) + 1)
 
     # Welford's update in each lane, about the lane's first value.
-    index, mask = locate(start, bounds, VEC)
-    pivot = load(x, index, mask)
+    index, mask, counts = locate(start, bounds, truth, PLANAR, VEC)
+    pivot, n = tl.where(counts, load(x, index, mask), 0.0), counts.to(tl.float32)
     mean = tl.full((ROWS, COLUMNS), 0, tl.float32)
     squares = mean
     place, column, tile = start, start_column, tl.full((), 1, tl.int32)
     while tile < tiles:
         place, column = advance(place, column, steps, PLANAR)
-        index, mask = locate(place, bounds, VEC)
+        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
+        values = load(x, index, mask)
         tile += 1
-        d = load(x, index, mask) - pivot
-        change = tl.where(mask, d - mean, 0.0)
-        mean = tl.fma(change, 1 / tile.to(tl.float32), mean)
+        if truth is None:
+            share = 1 / tile.to(tl.float32)
+        else:
+            pivot = tl.where(counts & (n == 0), values, pivot)
+            values, n = tl.where(counts, values, pivot), n + counts.to(tl.float32)
+            share = 1 / tl.maximum(n, 1.0)
+        d = values - pivot
+        change = tl.where(counts, d - mean, 0.0)
+        mean = tl.fma(change, share, mean)
         squares = tl.fma(change, d - mean, squares)
+    if truth is None:
+        _, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
+        n = tl.where(mask, tile, tile - 1).to(tl.float32)
 
     # The lanes are joined about a float32 guess at their mean, so no large terms cancel.
-    _, mask = locate(place, bounds, VEC)
-    n = tl.where(mask, tile, tile - 1).to(tl.float32)
-    origin = load(x, channel * inner, channel < channels)
+    end_row = tl.minimum((run + 1) * run_rows, outer)
+    origin = origin_of(x, truth, run * run_rows, end_row, inner, channels, channel)
     count = total(n, PLANAR)
     guess = origin + total(n * (pivot - origin[None, :] + mean), PLANAR) / tl.maximum(count, 1.0)
     off = pivot - guess[None, :] + mean
@@ -74,22 +105,21 @@ def moment_sums(
         first, second = tl.where(is_sound, first, 0.0), tl.where(is_sound, second, 0.0)
         place, column = start, start_column
         while tiles > 0:
-            index, mask = locate(place, bounds, VEC)
+            index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
             wide = load(x, index, mask).to(tl.float64) - origin.to(tl.float64)[None, :]
-            wide = tl.where(mask & ~is_sound[None, :], wide, 0.0)
+            wide = tl.where(counts & ~is_sound[None, :], wide, 0.0)
             first += total(wide, PLANAR)
             second += total(wide * wide, PLANAR)
             place, column = advance(place, column, steps, PLANAR)
             tiles -= 1
-    leave_sums(partial, first, second, split, channels, channel)
+    leave_sums(partial, first, second, run * splits + split, channels, channel)
 
 
 @triton.jit
 def _moments(
-    x: tl.tensor,
+    origin: tl.tensor,
     partial: tl.tensor,
     splits: tl.tensor,
-    inner: tl.tensor,
     count: tl.tensor,
     channels: tl.tensor,
     channel: tl.tensor,
@@ -97,12 +127,14 @@ def _moments(
     first, second = merge_sums(partial, splits, channels, channel)
     offset = first / count
     var = second / count - offset * offset
-    return read(x, channel * inner, channel < channels, 0.0) + offset, tl.where(var < 0, 0.0, var)
+    return origin.to(tl.float64) + offset, tl.where(var < 0, 0.0, var)
 
 
 @triton.jit
 def fill_stats(
     x: tl.tensor,
+    renorm: tl.tensor,
+    truth: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     given_mean: tl.tensor,
@@ -113,28 +145,33 @@ def fill_stats(
     running_var: tl.tensor,
     counter: tl.tensor,
     kind: tl.tensor,
-    counts: tl.tensor,
+    has_counter: tl.tensor,
     share_bits: tl.tensor,
     unbiased: tl.tensor,
     eps_bits: tl.tensor,
+    outer: tl.tensor,
+    run_rows: tl.tensor,
     channels: tl.tensor,
     inner: tl.tensor,
-    count: tl.tensor,
     splits: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> None:
     """Where no y is wanted yet, or the splits are too many for each program of `apply` to add."""
-    channel = tl.program_id(0).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
-    mask, count = channel < channels, count.to(tl.float64)
+    run, channel = this_block(channels, CHANNELS)
+    mask, end_row = channel < channels, tl.minimum((run + 1) * run_rows, outer)
+    stats += run * SECTION * channels
     if given_mean is None:
-        mean, var = _moments(x, partial, splits, inner, count, channels, channel)
+        count = count_of(stats, truth, end_row - run * run_rows, inner, channels)
+        origin = origin_of(x, truth, run * run_rows, end_row, inner, channels, channel)
+        partial += 2 * run * splits * channels
+        mean, var = _moments(origin, partial, splits, count, channels, channel)
         if kind != 0:
             buffers = running_mean, running_var, kind, unbiased
             share = share_of(share_bits, counter, 0)
             follow(buffers, mean, var, share, count, channels, channel, mask)
     else:
         mean, var = read(given_mean, channel, mask, 0.0), read(given_var, channel, mask, 1.0)
-    completed(mean, var, weight, bias, eps_bits, stats, channels, channel, channels)
+    completed(mean, var, weight, bias, renorm, eps_bits, stats, channels, channel, channels)
 
 
 @triton.jit
@@ -143,6 +180,7 @@ def apply(
     residual: tl.tensor,
     y: tl.tensor,
     kept_z: tl.tensor,
+    truth: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     given_mean: tl.tensor,
@@ -153,14 +191,16 @@ def apply(
     running_var: tl.tensor,
     counter: tl.tensor,
     kind: tl.tensor,
-    counts: tl.tensor,
+    has_counter: tl.tensor,
     share_bits: tl.tensor,
     unbiased: tl.tensor,
     merges: tl.tensor,
     eps_bits: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
+    run_rows: tl.tensor,
     channels: tl.tensor,
+    inner: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
     PLANAR: tl.constexpr,
@@ -170,29 +210,39 @@ def apply(
     ACTIVATION: tl.constexpr,
 ) -> None:
     """If it `merges`, each program adds the splits' sums, and split 0 does all of `fill_stats`."""
-    split, channel, inner, tiles, place, column, steps, bounds = begin(
-        outer, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    run, split, channel, tiles, place, column, steps, bounds = begin(
+        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
-    exists, kept = channel < channels, tl.where((split == 0) & (merges != 0), channels, 0)
+    exists, kept = channel < channels, tl.where(split == 0, channels, 0)
     if given_mean is not None:
         mean, var = read(given_mean, channel, exists, 0.0), read(given_var, channel, exists, 1.0)
+        mean, invstd, scale, shift = completed(
+            mean, var, weight, bias, None, eps_bits, stats, channels, channel, kept
+        )
     elif merges != 0:
-        count = (outer * inner).to(tl.float64)
-        mean, var = _moments(x, partial, splits, inner, count, channels, channel)
+        count, origin = (
+            count_of(stats, None, outer, inner, channels),
+            load(x, channel * inner, exists),
+        )
+        mean, var = _moments(origin, partial, splits, count, channels, channel)
         if (split == 0) & (kind != 0):
             buffers = running_mean, running_var, kind, unbiased
             share = share_of(share_bits, counter, 0)
             follow(buffers, mean, var, share, count, channels, channel, exists)
+        mean, invstd, scale, shift = completed(
+            mean, var, weight, bias, None, eps_bits, stats, channels, channel, kept
+        )
     else:
-        mean, var = stat(stats, MEAN, channels, channel), stat(stats, VAR, channels, channel)
-    mean, invstd, scale, shift = completed(
-        mean, var, weight, bias, eps_bits, stats, channels, channel, kept
-    )
+        own = stats + run * SECTION * channels
+        mean, invstd = stat(own, MEAN, channels, channel), stat(own, INVSTD, channels, channel)
+        scale, shift = stat(own, WEIGHT, channels, channel), stat(own, BIAS, channels, channel)
     affine = as_affine(mean, invstd, scale, shift)
 
     while tiles > 0:
-        index, mask = locate(place, bounds, VEC)
+        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         z = before_activation(load(x, index, mask), affine, residual, index, mask)
+        if truth is not None:
+            z = tl.where(counts, z, 0.0)  # where every activation is 0 too
         if kept_z is not None:
             put(kept_z, index, mask, z, False)
         z, _ = ACTIVATION(z, z, parameter)

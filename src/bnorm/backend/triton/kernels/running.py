@@ -115,7 +115,7 @@ def follow_batch(
     running_var: tl.tensor,
     counter: tl.tensor,
     kind: tl.tensor,
-    counts: tl.tensor,
+    has_counter: tl.tensor,
     share_bits: tl.tensor,
     unbiased: tl.tensor,
     skip_nonfinite: tl.tensor,
@@ -159,5 +159,5 @@ def follow_batch(
             start += _CHANNELS
         is_allowed = (turn == 0) | (tl.sum(spoilt, 0) == 0)
         turn += 1
-    if is_allowed & (counts != 0):
+    if is_allowed & (has_counter != 0):
         tl.store(counter, tl.load(counter) + 1)

@@ -13,6 +13,7 @@ import triton.language as tl
 @triton.jit
 def begin(
     outer: tl.tensor,
+    run_rows: tl.tensor,
     channels: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
@@ -21,31 +22,40 @@ def begin(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """This program's split, channels and number of tiles, its first lanes, and its path.
+    """This program's run, split and channels, its number of tiles, and its path through them.
 
     `width` is the vectors in a plane, or in a row. Neighbours in the grid are so in memory too.
+    Without ghost batches there is one run.
     """
-    program = tl.program_id(0).to(tl.int64)
-    outer, width, splits = outer.to(tl.int64), width.to(tl.int64), splits.to(tl.int64)
-    across, step = tl.arange(0, COLUMNS).to(tl.int64), splits * ROWS
+    program, width, splits = tl.program_id(0).to(tl.int64), width.to(tl.int64), splits.to(tl.int64)
+    groups = channels if PLANAR else (channels + COLUMNS - 1) // COLUMNS
+    run, split, group = program // groups // splits, program // groups % splits, program % groups
+    rows = tl.minimum(run_rows, outer - run * run_rows)
+    across, lane, step = tl.arange(0, COLUMNS).to(tl.int64), tl.arange(0, ROWS), splits * ROWS
     if PLANAR:
-        split, stride = program // channels, channels * width
-        channel = program % channels + tl.full((1,), 0, tl.int64)
-        vector = split * ROWS + tl.arange(0, ROWS)
-        column, lanes, inner = vector % width, outer * width, width * VEC
-        place = vector // width * stride + program % channels * width + column
+        channel, stride, lanes = group + tl.full((1,), 0, tl.int64), channels * width, rows * width
+        column = (split * ROWS + lane) % width
+        place = (run * run_rows + (split * ROWS + lane) // width) * stride + group * width + column
         steps = step // width * stride + step % width, step % width, width, stride - width
-        exists = tl.full((COLUMNS,), 1, tl.int1)
+        down, exists = tl.full((ROWS,), 0, tl.int64), tl.full((COLUMNS,), 1, tl.int1)
     else:
-        groups = (channels + COLUMNS - 1) // COLUMNS
-        split, stride = program // groups, width
-        across += program % groups * COLUMNS
-        channel, exists = across, across < width * VEC
-        place = (split * ROWS + tl.arange(0, ROWS)) * width
-        column, lanes, inner = place, outer, tl.full((), 1, tl.int64)
-        steps = step * width, step, width, width
-    tiles = (lanes - split * ROWS + step - 1) // step
-    return split, channel, inner, tiles, place, column, steps, (outer * stride, across, exists)
+        # A scalar moves. A vector that did would change threads on every turn of the loop.
+        across += group * COLUMNS
+        channel, stride, lanes = across, width, rows
+        place = (run * run_rows + split * ROWS) * width
+        column, steps = place, (step * width, step, width, width)
+        down, exists = lane * width, across < width * VEC
+    bounds = (run * run_rows + rows) * stride, down, across, exists, stride, width
+    return (
+        run,
+        split,
+        channel,
+        (lanes - split * ROWS + step - 1) // step,
+        place,
+        column,
+        steps,
+        bounds,
+    )
 
 
 @triton.jit
@@ -63,10 +73,48 @@ def advance(
 
 
 @triton.jit
-def locate(place: tl.tensor, bounds: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
-    """The 64-bit index of each value of a tile, and which of them exist."""
-    end, across, exists = bounds
-    return (place * VEC)[:, None] + across[None, :], (place < end)[:, None] & exists[None, :]
+def locate(
+    place: tl.tensor, bounds: tl.tensor, truth: tl.tensor, PLANAR: tl.constexpr, VEC: tl.constexpr
+) -> tl.tensor:
+    """The 64-bit index of each value of a tile, which of them exist, and which of them count.
+
+    `truth` is the caller's mask, or None.
+    """
+    end, down, across, exists, stride, width = bounds
+    place = (place + down)[:, None]
+    mask = (place < end) & exists[None, :]
+    counts = mask
+    if truth is not None:
+        position = place // stride
+        if PLANAR:
+            position = (position * width + place % width) * VEC + across[None, :]
+        counts = mask & (
+            tl.load(truth.to(tl.pointer_type(tl.int8)) + position, place < end, 0) != 0
+        )
+    return place * VEC + across[None, :], mask, counts
+
+
+@triton.jit
+def origin_of(
+    x: tl.tensor,
+    truth: tl.tensor,
+    row: tl.tensor,
+    end_row: tl.tensor,
+    inner: tl.tensor,
+    channels: tl.tensor,
+    channel: tl.tensor,
+) -> tl.tensor:
+    """Each channel's first value that counts, from a row on. 0 if there is none."""
+    position, end = row.to(tl.int64) * inner, end_row.to(tl.int64) * inner
+    if truth is not None:
+        start, position = position, end
+        while (start < end) & (position == end):
+            some = start + tl.arange(0, 2048)
+            is_true = tl.load(truth.to(tl.pointer_type(tl.int8)) + some, some < end, 0) != 0
+            position = tl.min(tl.where(is_true, some, end), 0)
+            start += 2048
+    index = (position // inner * channels + channel) * inner + position % inner
+    return load(x, index, channel < tl.where(position < end, channels, 0))
 
 
 @triton.jit
