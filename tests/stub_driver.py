@@ -54,3 +54,4 @@ def install(architecture=90):
     backend.Triton.needs_check = False
     # As on a GPU, the statistics are tensors, and whatever is done to them is a tensor operation.
     TORCH.block = lambda rows, channels, device: torch.empty((rows, channels), dtype=torch.float64)
+    TORCH.flat = lambda array: array.detach().as_strided((array.numel(),), (1,))

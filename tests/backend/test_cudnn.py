@@ -1,5 +1,6 @@
 """The cuDNN back end on its double, and the predictions that need no GPU."""
 
+import contextvars
 import gc
 import json
 import threading
@@ -87,7 +88,7 @@ def test_without_cudnn():
         print(bnorm.cudnn_min_epsilon(), bnorm.backends()[3].reasons)
     """
     result = python(code)
-    assert result.stdout.startswith("""None ["cuDNN is not installed""")
+    assert result.stdout.startswith("None ['cuDNN is not installed")
     assert result.stderr == ""
 
 
@@ -129,7 +130,7 @@ def test_objects_are_made_once_and_freed(cudnn):
     RIG.train(X, dy=X)
     made = double.calls["CreateTensorDescriptor"]
     RIG.train(X, dy=X)
-    thread = threading.Thread(target=RIG.train, args=(X,))
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(RIG.train, X))
     thread.start()
     thread.join()
     assert (double.calls["CreateTensorDescriptor"], double.calls["Create"]) == (made, 1)

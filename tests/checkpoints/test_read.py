@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import struct
+import warnings
 import zipfile
 
 import h5py
@@ -308,7 +309,6 @@ def test_limits(tmp_path):
         bnorm.read(tmp_path / "m")
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("times", [1, pytest.param(30, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize(
     ("name", "count"),
@@ -344,7 +344,8 @@ def test_damage_is_an_error(name, count, times, tmp_path):
                 for each in members:
                     archive.write(tmp_path / each, each)
         try:
-            outcomes.add(type(bnorm.read(path)))
+            with warnings.catch_warnings(action="ignore"):
+                outcomes.add(type(bnorm.read(path)))
         except bnorm.Error:
             outcomes.add(bnorm.Error)
     assert outcomes == {dict, bnorm.Error}

@@ -51,17 +51,14 @@ def _broken(layer: BatchNorm, arrays: dict[str, np.ndarray]) -> Iterator[Finding
 def _dead(layer: BatchNorm, weight: np.ndarray, var: np.ndarray) -> Iterator[Finding]:
     """Weight decay kills some channels of most trained networks, so a few are only a note."""
     flat, off = (var >= 0) & (var < layer.eps / 100), weight == 0
-    # With a weight that lives, any input that does vary is multiplied by 1 / sqrt(eps).
-    if (amplified := flat & (np.abs(weight) > 30 * layer.eps**0.5)).any():
-        what = f"the variance is far below eps in {_share(amplified)} whose weight is not small"
-        advice = (
-            "Their input was constant, and any change to it is amplified. Keep this eps when you "
-            f"port the layer, and after new data or quantization, {_MEASURE_AGAIN}"
-        )
+    what = f"the variance is far below eps in {_share(flat)}"
+    # A layer of microsoft/resnet-50, which is sound, has a quarter of its channels so.
+    if flat.mean() > 0.5:
+        advice = f"eps outweighs this layer's input. Check the input's scale, or {_MEASURE_AGAIN}"
         yield Finding(WARNING, "small_variance", what, advice)
     elif flat.any():
-        what = f"the variance is far below eps in {_share(flat)}"
-        yield Finding(NOTE, "small_variance", what, "They are dead, and can be pruned")
+        advice = "Their input was constant, so they can be pruned. Keep this eps when you port them"
+        yield Finding(NOTE, "small_variance", what, advice)
     if off.all():
         advice = "That is right only at the start of training. Check that the weights were loaded"
         yield Finding(WARNING, "zero_weight", "the weight is 0 in every channel", advice)

@@ -120,7 +120,9 @@ def batch_norm_backward(
     options = _options(axis, eps, parsed, mask, ghost, renorm)
     gated = gate is not None and eager.gradient_from_y(parsed)
     stored = (stats[statistics.MEAN], stats[statistics.VAR]) if frozen else (None, None)
-    inputs = Inputs(x, weight, bias, stored[0], stored[1], gate)
+    # With no activation a residual is never read, so x can stand for it.
+    residual = x if gate is None and wanted[3] else gate
+    inputs = Inputs(x, weight, bias, stored[0], stored[1], residual)
     try:
         plan = run.plan_forward("forward", inputs, options)
         block = stats.detach().contiguous().numpy() if stats.is_cpu else stats.contiguous()
@@ -133,7 +135,7 @@ def batch_norm_backward(
         # A back end's own workspace does not travel through a graph, so none may count on one.
         tape = run.Tape(plan.call, None if activation else plan.backend, block)
         tape = tape._replace(mask=masks.own_copy(plan.call, mask))
-        gradients = run.backward(tape, x, dy, gate, eager.wanted(tuple(wanted), gated))
+        gradients = run.backward(tape, x, dy, residual, eager.wanted(tuple(wanted), gated))
     except UnsupportedError:
         if x.is_cpu:
             raise

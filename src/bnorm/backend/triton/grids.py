@@ -10,6 +10,8 @@ from typing import NamedTuple
 _PROGRAMS = 512
 # Each of 256 threads holds 16 values, or four vectors if that is less.
 _TILE, _MOST_VECTORS = 4096, 1024
+# With channels last it also holds its channels' constants, and with 16 values ptxas spills.
+_TILE_OF_COLUMNS = 2048
 # 64 bytes of a half type, which is what the memory moves at once.
 _WIDEST_COLUMNS = 32
 _LEAST_TILES = 2  # for a program, to repay its sums
@@ -63,7 +65,7 @@ def grid(outer: int, channels: int, inner: int, widest_vector: int, run_rows: in
     length = inner if planar else channels
     vector = math.gcd(length, widest_vector)
     columns = vector if planar else min(1 << (channels - 1).bit_length(), _WIDEST_COLUMNS)
-    rows = min(_TILE, _MOST_VECTORS * vector) // columns
+    rows = min(_TILE if planar else _TILE_OF_COLUMNS, _MOST_VECTORS * vector) // columns
     cut = Grid(outer, run_rows, channels, inner, length // vector, 1, planar, vector, rows, columns)
 
     tiles = divide_up(run_rows * cut.width if planar else run_rows, rows)

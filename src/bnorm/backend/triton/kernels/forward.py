@@ -60,9 +60,11 @@ def moment_sums(
     if (tl.program_id(0) == 0) & (has_counter != 0):
         tl.store(counter, tl.load(counter) + 1)
 
-    # Welford's update in each lane, about the lane's first value.
+    # Welford's update in each lane, whose mean is `pivot + mean`. The pivot takes all that it can
+    # hold: alone, a float32 mean that drifts rounds the same way each time, and ended 1e-6 off.
     index, mask, counts = locate(start, bounds, truth, PLANAR, VEC)
-    pivot, n = tl.where(counts, load(x, index, mask), 0.0), counts.to(tl.float32)
+    pivot = tl.where(counts, load(x, index, mask), 0.0)
+    n = counts.to(tl.float32) + 0 * pivot  # which keeps each n in the thread that has its value
     mean = tl.full((ROWS, COLUMNS), 0, tl.float32)
     squares = mean
     place, column, tile = start, start_column, tl.full((), 1, tl.int32)
@@ -81,6 +83,8 @@ def moment_sums(
         change = tl.where(counts, d - mean, 0.0)
         mean = tl.fma(change, share, mean)
         squares = tl.fma(change, d - mean, squares)
+        moved = pivot + mean
+        pivot, mean = moved, mean - (moved - pivot)
     if truth is None:
         _, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         n = tl.where(mask, tile, tile - 1).to(tl.float32)
@@ -92,7 +96,7 @@ def moment_sums(
     guess = origin + total(n * (pivot - origin[None, :] + mean), PLANAR) / tl.maximum(count, 1.0)
     off = pivot - guess[None, :] + mean
     first, second = total(n * off, PLANAR), total(squares + n * off * off, PLANAR)
-    varies = (total(n * (tl.abs(off) + tl.abs(mean)), PLANAR) > 0) | (eps_is_tiny != 0)
+    varies = (total(n * tl.abs(off), PLANAR) > 0) | (guess != origin) | (eps_is_tiny != 0)
     is_sound = (second - second == 0) & ~(varies & (second < count * _LEAST_SQUARE))
 
     # sum((e + gap)^2) = sum(e^2) + gap * (2 sum(e) + n gap)
