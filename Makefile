@@ -46,6 +46,7 @@ bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/operator_speed.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/activations.py
+	$(BIN)/python benchmarks/variations.py
 	$(BIN)/python benchmarks/gpu_host.py
 	$(MODELS)/bin/python benchmarks/models.py
 	$(BIN)/python benchmarks/chart.py

@@ -1,4 +1,4 @@
-"""A training step of whole networks: time and peak memory against stock PyTorch."""
+"""Whole networks against stock PyTorch: a training step's time and peak memory, and inference."""
 
 import argparse
 import contextlib
@@ -18,6 +18,7 @@ import harness
 import networks
 
 SIDES = ("stock", "fuse", "recompute", "checkpointing")
+INFERRING = ("stock inference", "fuse inference", "fold inference")
 COMPILED = ("compile", "fuse + compile", "convert + compile")
 # Freed blocks go straight back to the system, so the peak is of memory in use, whoever holds it.
 _EXACT_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
@@ -25,7 +26,8 @@ _EXACT_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 def serve(name: str, layout: str, side: str) -> None:
     """Take a step for each line that comes in."""
-    step = networks.stepper(name, side, layout == "NHWC", 224)
+    make = networks.predictor if side in INFERRING else networks.stepper
+    step = make(name, side.removesuffix(" inference"), layout == "NHWC", 224)
     for _ in sys.stdin:
         print(step().item(), flush=True)
 
@@ -85,7 +87,7 @@ def row(*cells: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tables = ["speed", "memory", "compile"]
+    tables = ["speed", "memory", "inference", "compile"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--models", nargs="+", choices=networks.NETWORKS, default=networks.NETWORKS)
     parser.add_argument("--rounds", type=int, default=11)
@@ -98,12 +100,11 @@ def main() -> None:
         return
 
     results: dict[str, dict[str, Any]] = {table: {} for table in arguments.tables}
+    cases = [f"{name} {layout}" for name in arguments.models for layout in ("NCHW", "NHWC")]
     if "speed" in results:
         print("| Speed against stock | Stock, ms | fuse | recompute | checkpointing |")
         print("|---|--:|--:|--:|--:|")
-        for case in (
-            f"{name} {layout}" for name in arguments.models for layout in ("NCHW", "NHWC")
-        ):
+        for case in cases:
             found = results["speed"][case] = speeds(*case.split(), arguments.rounds, SIDES)
             ratios = (f"{found['speedup'][side]:.2f}x" for side in SIDES[1:])
             row(case, f"{found['seconds'] * 1e3:.0f}", *ratios)
@@ -115,6 +116,12 @@ def main() -> None:
             results["memory"][name] = found
             shares = (f"{found[side] / found['stock']:.0%}" for side in SIDES[1:])
             row(name, f"{found['stock'] / 1e6:.0f}", *shares)
+    if "inference" in results:
+        print("\n| Inference against stock | Stock, ms | fuse | fold |\n|---|--:|--:|--:|")
+        for case in cases:
+            found = results["inference"][case] = speeds(*case.split(), arguments.rounds, INFERRING)
+            ratios = (f"{found['speedup'][side]:.2f}x" for side in INFERRING[1:])
+            row(case, f"{found['seconds'] * 1e3:.0f}", *ratios)
     if "compile" in results:
         print("\n| Under torch.compile | Stock, ms | fuse | convert |\n|---|--:|--:|--:|")
         name = next(iter(arguments.models))

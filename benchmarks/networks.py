@@ -55,6 +55,27 @@ def _checkpointed(forward: Any, x: Any) -> Any:
     return checkpoint(forward, copy.copy(x) if isinstance(x, list) else x, use_reentrant=False)
 
 
+def predictor(name: str, side: str, channels_last: bool, size: int) -> Callable[[], torch.Tensor]:
+    """Inference on a batch of 8. It returns the norm of the logits."""
+    torch.manual_seed(0)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    model = NETWORKS[name]()[0].to(memory_format=layout)
+    x = torch.randn(8, 3, size, size).to(memory_format=layout)
+    # With the starting statistics, the values would fade to denormals, which are slow.
+    bnorm.torch.recalibrate(model, [x]).eval()
+    if side == "fold":
+        bnorm.torch.fold(model, x)
+    if side == "fuse":
+        bnorm.torch.fuse(model)
+
+    @torch.no_grad()
+    def predict() -> torch.Tensor:
+        output = model(x)
+        return getattr(output, "logits", output).norm()
+
+    return predict
+
+
 def stepper(
     name: str,
     side: str,

@@ -162,9 +162,11 @@ def test_pytorchs_switch_holds_for_tensors(cudnn, monkeypatch):
     with mock.patch.object(choice, "require", wraps=choice.require) as require:
         for _ in range(3):
             assert run.plan_forward("forward", inputs, Options()).backend == "cudnn"
-        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
         for _ in range(3):
-            with pytest.raises(bnorm.UnsupportedError, match=r"torch\.backends\.cudnn\.enabled"):
+            with (
+                torch.backends.cudnn.flags(enabled=False),
+                pytest.raises(bnorm.UnsupportedError, match=r"torch\.backends\.cudnn\.enabled"),
+            ):
                 run.plan_forward("forward", inputs, Options())
     assert require.call_count == 2  # the plan was kept, and so was the refusal
     assert bnorm.forward(RIG.put(X))[1].backend == "cudnn"

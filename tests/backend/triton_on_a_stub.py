@@ -165,12 +165,14 @@ def main_loop(kernel):
     raise AssertionError(f"{kernel.name} has no main loop")
 
 
-def spills(kernel):
+def main_loop_in_sass(kernel):
+    """Only ptxas knows of spills. Outside the loops it may choose one, to fit another block."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+    loops = re.findall(r"^(\.L_x_\d+):(?=(.*)BRA(?:\.\w+)* [^`\n]*`\(\1\))", code, re.M | re.S)
+    return next(body for _, body in loops if "LDG" in body and re.search("FADD|FMUL|FFMA", body))
 
 
 def machine_code():
@@ -185,9 +187,9 @@ def machine_code():
         assert vector == 1 or all(".v" in access for access in accesses), (kernel.name, accesses)
         assert ".f64" not in loop, kernel.name
         assert "bar.sync" not in loop, kernel.name
+        assert not re.search("LDL|STL", main_loop_in_sass(kernel)), kernel.name
     for kernel in compiled:
         assert "atom." not in kernel.asm["ptx"]
-        assert not spills(kernel), kernel.name
 
 
 def keep(*arguments, compile=triton.compile, **options):

@@ -147,7 +147,7 @@ def test_verbose_logs_each_new_decision_once():
 @pytest.mark.parametrize(
     ("name", "value", "advice"),
     [
-        ("BNORM_PREFER", "onedn", "native, onednn, cudnn, triton, sparse, reference"),
+        ("BNORM_PREFER", "onedn", "native, onednn, triton, cudnn, sparse, reference"),
         ("BNORM_DISABLE", "onednn:back", "forward, backward, infer"),
         ("BNORM_AUTOTUNE", "maybe", "1, true"),
         ("BNORM_NUM_THREADS", "0", "from 1"),

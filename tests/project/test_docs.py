@@ -33,6 +33,8 @@ def folder(tmp_path, monkeypatch):
     """With the files that the examples name."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(DATA / "mxnet_export.onnx", "model.onnx")
+    for name in "mxnet-0000.params", "mxnet-symbol.json":
+        shutil.copy(DATA / "checkpoints" / name, name)
     np.save("activations.npy", np.random.default_rng(0).standard_normal((4, 8, 8, 3), np.float32))
 
 

@@ -23,11 +23,10 @@ LAST = torch.channels_last
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+def device(request):
     if request.param == "cpu":
         request.getfixturevalue("interpreter")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with bnorm.config(prefer="triton"):
+    with bnorm.config(prefer="triton"), torch.backends.cudnn.flags(True, allow_tf32=False):
         yield request.param
     cache.clear()
 
@@ -215,8 +214,8 @@ def test_real_streams():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_real_graph_and_no_waiting(monkeypatch, recompute):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+@torch.backends.cudnn.flags(True, allow_tf32=False)
+def test_a_real_graph_and_no_waiting(recompute):
     stock, x = small_network().cuda(), torch.randn(8, 2, 16, 16, device="cuda")
     fused, graph = bt.fuse(copy.deepcopy(stock), recompute), torch.cuda.CUDAGraph()
     with on_a_side_stream():

@@ -1,7 +1,8 @@
 """What every back end shares for a problem with a variation: the work on the block of statistics.
 
 A kernel sees only the block's sections, one for each run, with `COUNT` filled in already. Backward
-gives it, for the parameters' gradients, float64 blocks with a row for each run.
+gives it, for the parameters' gradients, float64 blocks with a row for each run, unless there is one
+run and nothing to correct.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,17 @@ from bnorm.definition import statistics, variations
 from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Upstream
 from bnorm.definition.problem import Problem
-from bnorm.definition.statistics import COUNT, HEAD, MEAN, RENORM, SECTION, VAR
+from bnorm.definition.statistics import (
+    BIAS,
+    COUNT,
+    HEAD,
+    INVSTD,
+    MEAN,
+    RENORM,
+    SECTION,
+    VAR,
+    WEIGHT,
+)
 
 _PARAMETERS = frozenset(("weight", "bias"))
 
@@ -59,21 +70,21 @@ def forward(
     kernel.varied(inputs, y, z, stats[HEAD:], mask, renorm)
 
     stats[:SECTION] = runs[0]
-    if problem.runs > 1 or problem.renorm:
-        moments = runs[0, MEAN], runs[0, VAR]
-        if problem.runs > 1:
-            counts = runs[:, COUNT, :1]
-            moments = statistics.pooled(runs[:, MEAN], runs[:, VAR], counts)
-            stats[COUNT] = counts.sum()
-        weight, bias = (a if a is None else flat(a) for a in inputs[1:3])
-        statistics.fill(stats, *moments, problem.eps, weight, bias)
+    if problem.runs > 1:
+        counts = runs[:, COUNT, :1]
+        stats[MEAN], stats[VAR] = statistics.pooled(runs[:, MEAN], runs[:, VAR], counts)
+        stats[INVSTD], stats[COUNT] = (stats[VAR] + problem.eps) ** -0.5, counts.sum()
+    if problem.renorm:
+        stats[WEIGHT] = 1.0 if inputs.weight is None else flat(inputs.weight)
+        stats[BIAS] = 0.0 if inputs.bias is None else flat(inputs.bias)
 
 
 def prepare_backward(
     problem: Problem, library: Library, prepare: Callable[[Problem], Kernel]
 ) -> Kernel:
-    has_parameters, own = bool(problem.needs & _PARAMETERS), problem
-    if has_parameters:
+    by_run = bool(problem.needs & _PARAMETERS) and (problem.runs > 1 or problem.renorm)
+    own = problem
+    if by_run:
         needs, accumulate = problem.needs | _PARAMETERS, problem.accumulate - _PARAMETERS
         own = own._replace(weight="float64", bias="float64", needs=needs, accumulate=accumulate)
     kernel = prepare(own)
@@ -82,7 +93,7 @@ def prepare_backward(
     def backward(given: Upstream, out: Grads) -> None:
         stats, mask = given.stats, None if given.mask is None else library.flat(given.mask)
         given = given._replace(stats=stats[HEAD:], mask=mask)
-        if not has_parameters:
+        if not by_run:
             kernel.backward(given, out)
             return
         of_product, of_g = (
@@ -98,6 +109,7 @@ def prepare_backward(
         for name, target, sums in ("weight", out.weight, of_product), ("bias", out.bias, of_g):
             if target is not None:
                 flat = library.flat(target)
-                flat[...] = sums.sum(0) + flat if name in problem.accumulate else sums.sum(0)
+                total = sums.sum(0) if problem.runs > 1 else sums[0]
+                flat[...] = total + flat if name in problem.accumulate else total
 
     return kernel._replace(backward=backward)

@@ -59,6 +59,7 @@ class Base(internals.BatchNormBase):
     frozen = fix_gamma = skip_nonfinite = update_once = False
     ghost: int | None = None
     _limits: tuple[float, float] | None = None
+    _limits_tensor: Any = None
     process_group: Any = None
     _may_synchronize = _was_given_residual = False
     _bnorm_habit: Habit | None = None  # set by `fuse`
@@ -112,11 +113,13 @@ class Base(internals.BatchNormBase):
     @renorm.setter
     def renorm(self, limits: tuple[float, float] | None) -> None:
         self._limits = variations.check_limits(limits)
-        # A compiler takes a tensor as an input, where it would compile a number in.
-        self._limits_tensor = torch.tensor(self._limits or (), dtype=torch.float64, device="cpu")
+        # A compiler takes a tensor as an input, and compiles in any number that it sees.
+        self._limits_tensor = None
+        if self._limits is not None:
+            self._limits_tensor = torch.tensor(self._limits, dtype=torch.float64, device="cpu")
 
     def _variation(self, mask: Maybe, batch: Batch | None, x: Tensor) -> Variation | None:
-        if batch is None or self._limits is None:
+        if batch is None or self._limits_tensor is None:
             return variations.of(mask, None if batch is None else self.ghost)
         if _is_recomputation():
             raise UnsupportedError(
@@ -127,7 +130,7 @@ class Base(internals.BatchNormBase):
             raise BadValueError("renorm needs stored statistics; leave track_running_stats on")
         batch.count(x, self.axis)
         is_seen = torch.compiler.is_compiling() or internals.is_intercepted()
-        limits = self._limits_tensor.to(x.device).unbind() if is_seen else self._limits
+        limits: Any = self._limits_tensor.to(x.device).unbind() if is_seen else self._limits
         return variations.of(mask, self.ghost, (batch.mean, batch.var, *limits))
 
     def forward(self, input: Tensor, residual: Maybe = None, *, mask: Maybe = None) -> Tensor:
@@ -155,7 +158,7 @@ class Base(internals.BatchNormBase):
         inputs = record(Inputs, (input, weight, bias, mean, var, residual))
         eps = eps if type(eps) is float else number(eps)
         variation = None
-        if mask is not None or self.ghost is not None or self._limits is not None:
+        if mask is not None or self.ghost is not None or self._limits_tensor is not None:
             variation = self._variation(mask, batch, input)
         options = record(Options, (self.axis, eps, self.activation, None, variation))
         return routes.normalize(inputs, options, batch, self._bnorm_habit)

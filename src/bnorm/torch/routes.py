@@ -144,7 +144,7 @@ def normalize(
     is_plain = type(x) is Tensor and type(weight) in _PLAIN and type(residual) in _PLAIN
     if options[4] is not None:
         _check_variation(x, options.axis, options[4], batch)
-    may_repeat = is_plain and not is_compiling and residual is None
+    may_repeat = is_plain and not is_compiling and residual is None and options[4] is None
     if not (is_plain or is_compiling):
         inputs = Inputs._make(map(pending.plain, inputs))
     if (
