@@ -172,7 +172,7 @@ def main_loop_in_sass(kernel):
         file.flush()
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
     loops = re.findall(r"^(\.L_x_\d+):(?=(.*)BRA(?:\.\w+)* [^`\n]*`\(\1\))", code, re.M | re.S)
-    return next(body for _, body in loops if "LDG" in body and re.search("FADD|FMUL|FFMA", body))
+    return next(body for _, body in loops if "LDG" in body and "DADD" not in body)
 
 
 def machine_code():

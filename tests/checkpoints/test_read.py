@@ -76,6 +76,9 @@ def test_the_symbol_file(tmp_path):
     assert list(bnorm.read(params, symbol=symbol)) == list(bnorm.read(symbol))
     (tmp_path / "net-symbol.json").write_text(symbol.read_text(), "utf-8-sig", newline="\r\n")
     assert len(bnorm.read(params)) == 5
+    (tmp_path / "net-symbol.json").write_text(symbol.read_text().replace('"BatchNorm"', '"Own"', 1))
+    with pytest.warns(RuntimeWarning, match="uses 'bn_default_moving_var', so 1 in all"):
+        assert len(bnorm.read(params)) == 4
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float16, BF16])

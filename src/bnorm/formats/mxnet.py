@@ -5,6 +5,7 @@ import math
 import os
 import re
 import struct
+import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -180,4 +181,8 @@ def read(
         convention = "gluon" if wanted[2].endswith("running_mean") else "mxnet"
         layer = Stored(node["name"], convention, (weight, bias, mean, var), _settings(node))
         found[layer.name, *wanted] = layer  # a block that is called twice is one layer
+    used = {key[-1] for key in found}
+    if left := [n for n in keys if n.endswith(("moving_var", "running_var")) and n not in used]:
+        message = f"no BatchNorm of {symbol} uses {left[0]!r}, so {len(left)} in all are left out"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return list(found.values())

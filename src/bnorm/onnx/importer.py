@@ -71,7 +71,9 @@ def nodes(
     model = loading.load(source, is_lean)
     with limits.damage_is_an_error():
         limits.check_expansion(model)
-        if _lacks_shapes(model):
+        # A layer depends on its input's shape only where it may be flat and per-activation.
+        is_old = any(not each.domain and each.version < 9 for each in model.opset_import)
+        if (is_old or not is_lean) and _lacks_shapes(model):
             model = shapes.inferred(model)
         operator.mark_fixed_gamma(model, fix_gamma)
         found, taken = [], set[str]()
