@@ -1,5 +1,7 @@
 """Fine-tune a pretrained ResNet-50 on handwritten digits for a few steps, through `fuse`."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -10,6 +12,7 @@ import bnorm.torch
 
 NAME, STEPS, BATCH = "microsoft/resnet-50", 20, 8
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler, which `compare` uses
 hf.logging.set_verbosity_error()
 hf.logging.disable_progress_bar()
 torch.manual_seed(0)
