@@ -16,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:bnorm fused nothing")
 
 
 def hooked(model, a, b):
-    if a.requires_grad:
+    # Stock PyTorch crashes on a hook for a view whose base changed, unless grad_fn is read first.
+    if a.requires_grad and (a.grad_fn or a.is_leaf):
         a.register_hook(lambda g: g * 1.5)
     return a
 
