@@ -53,5 +53,5 @@ def install(architecture=90):
     backend.Triton.support = backend.BACKEND.support._replace(devices=("cuda", "cpu"))
     backend.Triton.needs_check = False
     # As on a GPU, the statistics are tensors, and whatever is done to them is a tensor operation.
-    TORCH.block = lambda rows, channels, device: torch.empty((rows, channels), dtype=torch.float64)
+    TORCH.block = lambda rows, channels, device: torch.empty(rows, channels, dtype=torch.float64)
     TORCH.flat = lambda array: array.detach().as_strided((array.numel(),), (1,))

@@ -152,7 +152,7 @@ class _Torch(Library):
     def block(self, rows: int, channels: int, device: str) -> Array:
         if device == "cpu":
             return np.empty((rows, channels))
-        return torch.empty((rows, channels), dtype=torch.float64, device=device)
+        return torch.empty(rows, channels, dtype=torch.float64, device=device)
 
     def require_memory(self, array: Array, name: str) -> None:
         require_memory(array, name)

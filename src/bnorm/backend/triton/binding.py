@@ -6,6 +6,7 @@ multiple of 16. Here every size is a plain 64-bit argument.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -63,7 +64,7 @@ class Compiler:
         return 0
 
     def is_aligned(self, *tensors: Any) -> bool:
-        return not any(address % ALIGNMENT for address in tensors if address)
+        return math.gcd(ALIGNMENT, *filter(None, tensors)) == ALIGNMENT
 
     def is_current(self) -> bool:
         return driver.active.get_current_device() == self._index
