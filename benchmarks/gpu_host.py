@@ -11,27 +11,39 @@ import sys
 import time
 from pathlib import Path
 from subprocess import PIPE
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+FLOOR = "an autograd function that does nothing"
 
 
-def serve() -> None:
+def serve(side: str) -> None:
     import stub_driver
     import torch
 
     import bnorm.torch
+
+    class Empty(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *leaves: torch.Tensor) -> torch.Tensor:
+            return torch.empty_like(x)
+
+        @staticmethod
+        def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return tuple(map(torch.empty_like, leaves))
 
     stub_driver.install()
     torch.set_num_threads(1)
     x, dy = torch.zeros(2, 8, 16, 4, 4)
     module = bnorm.torch.BatchNorm2d(16)
     leaves = x.requires_grad_(), *module.parameters()
+    forward = (lambda x: Empty.apply(*leaves)) if side == FLOOR else module
     with bnorm.config(prefer="triton"):
         for _ in sys.stdin:
             samples = []
             for _ in range(200):
                 start = time.perf_counter()
-                torch.autograd.grad(module(x), leaves, dy)
+                torch.autograd.grad(forward(x), leaves, dy)
                 samples.append(time.perf_counter() - start)
             print(statistics.median(samples), flush=True)
 
@@ -41,7 +53,7 @@ def main(sources: list[str]) -> None:
         children, taken = {}, {source: [] for source in sources}
         for source in sources:
             variables = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{ROOT / 'tests'}"}
-            command = sys.executable, __file__, "--serve"
+            command = sys.executable, __file__, "--serve", source
             process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=variables, text=True)
             children[source] = stack.enter_context(process)
         for _ in range(31):
@@ -53,7 +65,7 @@ def main(sources: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--serve"]:
-        serve()
+    if sys.argv[1:2] == ["--serve"]:
+        serve(sys.argv[2])
     else:
-        main([str(ROOT / "src"), *sys.argv[1:]])
+        main([str(ROOT / "src"), *sys.argv[1:], FLOOR])
