@@ -90,7 +90,7 @@ def main() -> None:
     tables = ["speed", "memory", "inference", "compile"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--models", nargs="+", choices=networks.NETWORKS, default=networks.NETWORKS)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--output", type=Path, default=Path("build/models.json"))
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from bnorm import settings
 from bnorm.host import process
 
-# From here on glibc maps and unmaps each block. It recycles smaller ones itself.
+# From here on glibc maps and unmaps each block. It mostly recycles smaller ones itself, and
+# holding those from 4 or 8 MB slowed channels-first MobileNetV2 and EfficientNet by 6 to 13%.
 FROM_BYTES = 32 << 20
 
 
