@@ -131,10 +131,11 @@ def test_a_copy_that_is_loaded_is_the_one_used(folder, tmp_path):
     (tmp_path / "libcudnn.so.9").unlink()
     (tmp_path / "libcudnn.so.9").write_bytes((folder / "lib/libcudnn.so.9").read_bytes())
     code = f"""
-        import ctypes, bnorm, bnorm.host.process
+        import ctypes, bnorm
+        from bnorm.host import process
         ctypes.CDLL("{tmp_path}/libcudnn.so.9")
         assert bnorm.cudnn_min_epsilon() == 0
-        print(*(p.parent for p in bnorm.host.process.loaded_libraries() if p.name == "libcudnn.so.9"))
+        print(*(p.parent for p in process.loaded_libraries() if p.name == "libcudnn.so.9"))
     """
     assert python(code).stdout == str(tmp_path)
 
