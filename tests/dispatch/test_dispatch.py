@@ -268,14 +268,15 @@ def test_ten_thousand_shapes_compile_nothing_and_keep_memory_flat(fresh, monkeyp
     bnorm.forward(X)
     monkeypatch.setattr(compiler, "_object_code", fail(AssertionError("compiled")))
     room, sizes = np.ones(200_000, np.float32), []
-    for n in range(10_000):
+    # Plans for large outputs hold more objects, so both counts follow the same shapes.
+    for n in [*range(10_000), *range(3_000)]:
         shape = (n % 10 + 1, n // 10 % 10 + 1, n // 100 * 4 + 1)
         bnorm.forward(room[: np.prod(shape)].reshape(shape), backend="native")
         if n % 100 == 0:
             hits = bnorm.cache_info().hits
             bnorm.forward(X)
             assert bnorm.cache_info().hits == hits + 1  # a plan in use is not the one to go
-        if n in (2_999, 9_999):
+        if n == 2_999:
             gc.collect()
             sizes.append(len(gc.get_objects()))
     assert bnorm.cache_info().entries == cache.CAPACITY
