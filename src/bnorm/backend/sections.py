@@ -15,17 +15,7 @@ from bnorm.definition import statistics, variations
 from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Upstream
 from bnorm.definition.problem import Problem
-from bnorm.definition.statistics import (
-    BIAS,
-    COUNT,
-    HEAD,
-    INVSTD,
-    MEAN,
-    RENORM,
-    SECTION,
-    VAR,
-    WEIGHT,
-)
+from bnorm.definition.statistics import COUNT, HEAD, MEAN, RENORM, SECTION, VAR
 
 _PARAMETERS = frozenset(("weight", "bias"))
 
@@ -70,13 +60,14 @@ def forward(
     kernel.varied(inputs, y, z, stats[HEAD:], mask, renorm)
 
     stats[:SECTION] = runs[0]
-    if problem.runs > 1:
-        counts = runs[:, COUNT, :1]
-        stats[MEAN], stats[VAR] = statistics.pooled(runs[:, MEAN], runs[:, VAR], counts)
-        stats[INVSTD], stats[COUNT] = (stats[VAR] + problem.eps) ** -0.5, counts.sum()
-    if problem.renorm:
-        stats[WEIGHT] = 1.0 if inputs.weight is None else flat(inputs.weight)
-        stats[BIAS] = 0.0 if inputs.bias is None else flat(inputs.bias)
+    if problem.runs > 1 or problem.renorm:
+        moments = runs[0, MEAN], runs[0, VAR]
+        if problem.runs > 1:
+            counts = runs[:, COUNT, :1]
+            moments = statistics.pooled(runs[:, MEAN], runs[:, VAR], counts)
+            stats[COUNT] = counts.sum()
+        weight, bias = (a if a is None else flat(a) for a in inputs[1:3])
+        statistics.fill(stats, *moments, problem.eps, weight, bias)
 
 
 def prepare_backward(
@@ -109,7 +100,7 @@ def prepare_backward(
         for name, target, sums in ("weight", out.weight, of_product), ("bias", out.bias, of_g):
             if target is not None:
                 flat = library.flat(target)
-                total = sums.sum(0) if problem.runs > 1 else sums[0]
+                total = sums.sum(0)
                 flat[...] = total + flat if name in problem.accumulate else total
 
     return kernel._replace(backward=backward)

@@ -6,7 +6,6 @@ multiple of 16. Here every size is a plain 64-bit argument.
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -64,7 +63,7 @@ class Compiler:
         return 0
 
     def is_aligned(self, *tensors: Any) -> bool:
-        return math.gcd(ALIGNMENT, *filter(None, tensors)) == ALIGNMENT
+        return not any(address % ALIGNMENT for address in tensors if address)
 
     def is_current(self) -> bool:
         return driver.active.get_current_device() == self._index

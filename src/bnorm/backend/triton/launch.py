@@ -42,7 +42,6 @@ class _Prepared:
     def __init__(self, problem: Problem, library: Library, compiler: Compiler, vector: int) -> None:
         self.problem, self.library, self.compiler = problem, library, compiler
         self.grid = grid = grids.grid(*problem.shape, vector, problem.run_rows)
-        self._runs = grid.runs
         self.merges = grid.merges and not problem.is_varied
         name, parameter = problem.activation or ("identity", 0.0)
         self.bound = grid._asdict() | {"ACTIVATION": getattr(activations, name)}
@@ -63,7 +62,7 @@ class _Prepared:
         return self.compiler.bind(kernel, grid.programs, arrays, aligned, self.bound)
 
     def _block(self, rows: int) -> Array:
-        return self.library.block(rows * self._runs, self.problem.channels, self.problem.device)
+        return self.library.block(rows * self.grid.runs, self.problem.channels, self.problem.device)
 
     @functools.cached_property
     def _unaligned(self) -> Self:
