@@ -165,12 +165,14 @@ def main_loop(kernel):
     raise AssertionError(f"{kernel.name} has no main loop")
 
 
-def main_loop_in_sass(kernel):
-    """Only ptxas knows of spills. Outside the loops it may choose one, to fit another block."""
+def sass(kernel):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+
+
+def main_loop_in(code):
     loops = re.findall(r"^(\.L_x_\d+):(?=(.*)BRA(?:\.\w+)* [^`\n]*`\(\1\))", code, re.M | re.S)
     return next(body for _, body in loops if "LDG" in body and "DADD" not in body)
 
@@ -187,9 +189,11 @@ def machine_code():
         assert vector == 1 or all(".v" in access for access in accesses), (kernel.name, accesses)
         assert ".f64" not in loop, kernel.name
         assert "bar.sync" not in loop, kernel.name
-        assert not re.search("LDL|STL", main_loop_in_sass(kernel)), kernel.name
     for kernel in compiled:
         assert "atom." not in kernel.asm["ptx"]
+        # For sm_80, ptxas spills 8 bytes after the loop of `moment_sums`, to stay at 64 registers.
+        code = main_loop_in(sass(kernel)) if kernel.name == "moment_sums" else sass(kernel)
+        assert not re.search(r"\b(LDL|STL)", code), kernel.name
 
 
 def keep(*arguments, compile=triton.compile, **options):

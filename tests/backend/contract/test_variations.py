@@ -57,7 +57,7 @@ def test_against_the_packed_runs(rig, random, kind, shape, layout, dtype, activa
 
 @serving
 @pytest.mark.parametrize(("shape", "layout"), [((7, 2, 20_001), "nchw"), ((7, 33, 700), "nhwc")])
-@pytest.mark.parametrize("scale", [1, pytest.param(1e30, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("scale", [1, 1e30])
 def test_several_tiles_in_a_run(rig, random, shape, layout, scale):
     x, *given, options = case(random, shape, layout, "both")
     x *= np.float32(scale)
