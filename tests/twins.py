@@ -1,5 +1,6 @@
 """A stock module beside bnorm's, and the comparison of what they do."""
 
+import contextlib
 import copy
 
 import torch
@@ -81,6 +82,15 @@ def operators(model, x):
         for e in profile.events()
         if e.name.removeprefix("aten::").rstrip("_") in (*TABLE, "hardtanh", "add")
     ]
+
+
+def kept_bytes(model, x, hooks=contextlib.nullcontext):
+    """What the graph of one call keeps alive."""
+    model(x)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile, hooks():
+        y = model(x)
+    assert y.requires_grad
+    return sum(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
 
 
 class NormAct(nn.BatchNorm2d):

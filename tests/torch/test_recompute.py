@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import Block, NormAct, network, step
+from twins import Block, NormAct, kept_bytes, network, step
 
 import bnorm.torch as bt
 
@@ -55,15 +55,6 @@ def test_the_same_bits_as_plain_fuse(setting, training):
     for x in torch.randn(3, 4, 3, 6, 6):
         results = [step(lambda x, m=m: SETTINGS[setting](m, x), m, x) for m in models]
         assert_identical(*results)
-
-
-def kept_bytes(model, x, hooks=contextlib.nullcontext):
-    """What the graph of one call keeps alive."""
-    model(x)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile, hooks():
-        y = model(x)
-    assert y.requires_grad
-    return sum(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
 
 
 @pytest.mark.parametrize("hooks", [contextlib.nullcontext, save_on_cpu])
