@@ -32,7 +32,7 @@ test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel
 
 test-cudnn: $(VENV)/.dev build/cudnn/nvidia
-	PYTHONPATH=$(CURDIR)/build/cudnn $(BIN)/pytest -m cudnn
+	CUDNN_PATH=$(CURDIR)/build/cudnn/nvidia/cudnn $(BIN)/pytest -m cudnn
 
 test-huge: $(VENV)/.dev
 	$(BIN)/pytest -m huge

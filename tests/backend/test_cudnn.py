@@ -83,8 +83,11 @@ def test_the_minimum_eps(cudnn, version, eps, given):
 
 def test_without_cudnn():
     code = """
-        import bnorm, bnorm.backend.cudnn.api as api
-        api._candidates = lambda: ["libcudnn.so.0"]
+        import bnorm
+        from unittest import mock
+        from cuda import pathfinder
+        absent = pathfinder.DynamicLibNotFoundError()
+        pathfinder.load_nvidia_dynamic_lib = mock.Mock(side_effect=absent)
         print(bnorm.cudnn_min_epsilon(), bnorm.backends()[3].reasons)
     """
     result = python(code)

@@ -1,7 +1,7 @@
 """The binding against NVIDIA's own library and header. No GPU is needed."""
 
 import ctypes
-import importlib.util
+import os
 import re
 from pathlib import Path
 
@@ -26,7 +26,7 @@ ENUMS = ("cudnnStatus_t", "cudnnBatchNormMode_t", "cudnnDataType_t", "cudnnTenso
 
 @pytest.fixture(scope="module")
 def folder():
-    return Path(importlib.util.find_spec("nvidia.cudnn").submodule_search_locations[0])
+    return Path(os.environ["CUDNN_PATH"])
 
 
 @pytest.fixture(scope="module")
@@ -145,11 +145,7 @@ def test_a_missing_part_does_not_abort_the_process(folder, tmp_path):
     (tmp_path / "nvidia/cudnn/lib/libcudnn.so.9").write_bytes(
         (folder / "lib/libcudnn.so.9").read_bytes()
     )
-    code = f"""
-        import pathlib, bnorm, bnorm.backend.cudnn.api as api
-        api._candidates = lambda: [pathlib.Path("{tmp_path}/nvidia/cudnn/lib/libcudnn.so.9")]
-        print(bnorm.cudnn_min_epsilon())
-    """
-    result = python(code)
+    code = "import bnorm; print(bnorm.cudnn_min_epsilon())"
+    result = python(code, CUDNN_PATH=str(tmp_path / "nvidia/cudnn"))
     assert result.stdout == "None"
     assert "libcudnn_graph.so.9" in result.stderr

@@ -30,7 +30,7 @@ from writers import (
 
 import bnorm
 import bnorm.torch
-from bnorm.formats import zips
+from bnorm.checkpoints.formats import zips
 
 RECORDS = sorted(FOLDER.glob("*.npz"))
 NORM = dl4j_layer("BatchNormalization", nin=2, nout=2, useLogStd=False, layerName="bn")

@@ -1,5 +1,6 @@
 from support import python
 
+from bnorm.backend.native import compiler
 from bnorm.host import sources
 
 
@@ -17,9 +18,19 @@ def test_the_kernels_hash_covers_every_module_that_a_compilation_runs():
                     waiting.append(value if isinstance(value, type(sys)) else home)
         print(*seen)
     """
-    used, hashed = (
-        set(python(code).stdout.split()),
-        sources.closure("bnorm.backend.native.compiler"),
-    )
-    assert "bnorm.definition.running" in used <= hashed.keys()
-    assert not any(name.startswith(("bnorm.torch", "bnorm.cli")) for name in hashed)
+    used = python(code).stdout.split()
+    assert "bnorm.definition.running" in used
+    # These two give the definition its types and its errors, and no code for a kernel.
+    hashed = *compiler.PACKAGES, "bnorm.arrays.base", "bnorm.errors"
+    assert [name for name in used if not name.startswith(hashed)] == []
+
+
+def test_an_edit_in_a_subfolder_changes_the_hash(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "hashed/inner").mkdir(parents=True)
+    (tmp_path / "hashed/__init__.py").touch()
+    digests = set()
+    for text in "a = 1", "a = 2", "a = 1":
+        (tmp_path / "hashed/inner/module.py").write_text(text)
+        digests.add(sources.digest("hashed"))
+    assert len(digests) == 2

@@ -87,7 +87,7 @@ def test_a_pickled_model(load, name):
 
 
 @pytest.mark.parametrize("name", FUSED)
-@pytest.mark.parametrize("called", [True])
+@pytest.mark.parametrize("called", [False, True])
 def test_a_fused_model_still_fuses(load, name, called):
     model, want = load(f"{name}.pt"), recorded(f"{name}.pt")
     if called:

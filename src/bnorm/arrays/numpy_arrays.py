@@ -17,6 +17,7 @@ _CACHE_LINE = 64
 _ALIGN_FROM = 1 << 16
 
 signature = operator.attrgetter("shape", "strides", "dtype", "flags.aligned")
+_first_byte = ctypes.c_char.from_buffer
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -38,22 +39,12 @@ def dtype_name(dtype: Any) -> str:
         raise BadTypeError(f"dtype is {dtype!r}; use a name such as 'float32'") from error
 
 
-def _slow_address(array: Array) -> int:
-    return int(array.ctypes.data)
-
-
-# Memory as words, shifted so that an object's own address finds the first field after its header.
-_WORD = ctypes.sizeof(ctypes.c_size_t)
-_first_fields = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
-
-
-def _fast_address(array: Array) -> int:
-    """The pointer that follows the object's header in NumPy's ABI, with no object to build."""
-    return _first_fields[id(array) // _WORD]
-
-
-_probe = np.empty(4)[1:]
-address = _fast_address if _fast_address(_probe) == _slow_address(_probe) else _slow_address
+def address(array: Array) -> int:
+    try:
+        # The buffer protocol takes a fifth of the time of `array.ctypes`, which builds objects.
+        return ctypes.addressof(_first_byte(array))
+    except (TypeError, ValueError):  # It takes only writable arrays in C order, and no bfloat16.
+        return int(array.ctypes.data)
 
 
 def describe(array: np.ndarray) -> Info:

@@ -4,9 +4,11 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import numpy as np
+
+from bnorm.checkpoints.formats import dl4j, mxnet, states
+from bnorm.checkpoints.formats.stored import FileError, Stored
 from bnorm.errors import BadValueError, Error
-from bnorm.formats import dl4j, mxnet, states
-from bnorm.formats.stored import FileError, Stored
 from bnorm.host import children
 from bnorm.layer import BatchNorm
 
@@ -25,14 +27,14 @@ def _keras(path: Path, is_zip: bool) -> list[Stored]:
     seconds = 10 + path.stat().st_size / 1e7
     try:
         return children.call(
-            "bnorm.formats.keras", "read", path, is_zip, seconds=seconds, room=2 << 30
+            "bnorm.checkpoints.formats.keras", "read", path, is_zip, seconds=seconds, room=2 << 30
         )
     except (subprocess.SubprocessError, MemoryError) as error:
         raise FileError("it is damaged: HDF5 crashed, hung or ran out of memory on it") from error
 
 
 def _pytorch(path: Path, is_zip: bool) -> list[Stored]:
-    from bnorm.formats import pytorch
+    from bnorm.checkpoints.formats import pytorch
 
     return pytorch.read(path, is_zip)
 
@@ -60,7 +62,8 @@ def _in_zip(path: Path, symbol: Path | None) -> Found:
         if names >= {"version.npy", "options.npy"}:
             return {path.stem: BatchNorm.load(path)}
         if all(name.endswith(".npy") for name in names):  # as MXNet 2 writes
-            return mxnet.read(path, *states.in_npz(archive), symbol)
+            with np.load(path, allow_pickle=False) as arrays:
+                return mxnet.read(path, *states.in_npz(arrays), symbol)
     raise FileError(f"it is a zip, and not a checkpoint of {_KNOWN}. If it holds one, unpack it")
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.call.check import check_eps
+from bnorm.checkpoints.formats.stored import Stored
 from bnorm.definition import conventions
 from bnorm.definition.layout import Axis, channel_axes
 from bnorm.errors import BadTypeError, BadValueError, Error
-from bnorm.formats.stored import Stored
 from bnorm.layer import BatchNorm
 from bnorm.layer.state import ARRAYS, HIGHEST_RANK
 

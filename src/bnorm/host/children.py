@@ -1,4 +1,4 @@
-"""Run a function in a process of its own, where a C library may hang or crash on a damaged file."""
+"""Run a function in a process of its own, where a hang or a crash cannot take the caller along."""
 
 import os
 import pickle
@@ -11,7 +11,7 @@ import importlib, pickle, sys
 sys.path[:], module, name, arguments, room = pickle.load(sys.stdin.buffer)
 try:
     function = getattr(importlib.import_module(module), name)
-    if sys.platform == "linux":
+    if room is not None and sys.platform == "linux":
         import resource
         with open("/proc/self/statm") as file:
             most = int(file.read().split()[0]) * resource.getpagesize() + room
@@ -24,7 +24,13 @@ pickle.dump(outcome, sys.stdout.buffer)
 """
 
 
-def call(module: str, name: str, *arguments: object, seconds: float, room: int) -> Any:
+def call(
+    module: str,
+    name: str,
+    *arguments: object,
+    seconds: float | None = None,
+    room: int | None = None,
+) -> Any:
     """Returns or raises as the function does, which has `room` bytes to work in.
 
     A crash or the end of its time is a `subprocess.SubprocessError`.

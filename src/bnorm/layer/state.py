@@ -13,7 +13,7 @@ from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.definition import conventions
 from bnorm.definition.layout import channel_axes
 from bnorm.errors import BadTypeError, BadValueError
-from bnorm.formats import layer_file
+from bnorm.layer import file as layer_file
 
 ARRAYS = ("weight", "bias", "running_mean", "running_var")
 _COUNTER, _LOG_STD = "num_batches_tracked", "log10stdev"
@@ -136,9 +136,8 @@ def restore(layer: Layer, state: Mapping[str, Array], prefix: str) -> None:
 def save(layer: Layer, path: str | os.PathLike[str]) -> None:
     held = {name: _host(a, name) for name in ARRAYS if (a := getattr(layer, name)) is not None}
     held |= dict(zip(_PENDING, layer._pending or (), strict=False))
-    options = {name: getattr(layer, name) for name in (*_OPTIONS, _COUNTER, "training")}
-    varied = {name: value for name in _VARIATIONS if (value := getattr(layer, name)) is not None}
-    layer_file.write(path, options | varied, held, version=2 if varied else 1)
+    names = *_OPTIONS, *_VARIATIONS, _COUNTER, "training"
+    layer_file.write(path, {name: getattr(layer, name) for name in names}, held)
 
 
 def _rebuild(kind: type, options: dict[str, Any], stored: Mapping[str, np.ndarray]) -> Layer:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import sys
 import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_double, c_int, c_size_t, c_void_p
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from bnorm.backend import loader
+from bnorm.backend.base import NotInstalledError
 from bnorm.errors import Error
-from bnorm.host import process
 
 # The header's own names, so that a test can hold them against it.
 CONSTANTS = {
@@ -30,8 +29,6 @@ PER_ACTIVATION, SPATIAL, _FLOAT, _DOUBLE, _HALF, NCHW, NHWC, _NOT_INITIALIZED, *
     CONSTANTS.values()
 )
 DTYPES = {"float32": _FLOAT, "float64": _DOUBLE, "float16": _HALF}
-# The statuses were renumbered in cuDNN 9.
-_NOT_INITIALIZED_BEFORE_9, _NO_MEMORY_BEFORE_9 = 1, 2
 
 _P = c_void_p
 SIGNATURES: dict[str, tuple[Any, tuple[Any, ...]]] = {
@@ -77,10 +74,10 @@ class Binding:
     def call(self, name: str, *arguments: object) -> None:
         if status := self._functions[name](*arguments):
             text: Any = self._functions["cudnnGetErrorString"](status)
-            message, is_old = f"{name} returned {text.decode()}", self.version < (9,)
-            if status in ([_NO_MEMORY_BEFORE_9] if is_old else _NO_MEMORY):
+            message = f"{name} returned {text.decode()}"
+            if status in _NO_MEMORY:
                 raise MemoryError(message)
-            if status == (_NOT_INITIALIZED_BEFORE_9 if is_old else _NOT_INITIALIZED):
+            if status == _NOT_INITIALIZED:
                 message += ": there is no NVIDIA driver, or it is too old for this cuDNN"
             raise Error(message)
 
@@ -114,32 +111,21 @@ class Binding:
         return tensor, per_channel
 
 
-def _candidates() -> Iterator[Path | str]:
-    # Two copies in one process mix their sub-libraries, so one that is here, PyTorch's perhaps,
-    # is the only choice.
-    if loaded := [
-        path for path in process.loaded_libraries() if path.name.startswith("libcudnn.so")
-    ]:
-        yield loaded[0]
-        return
-    # The wheel comes before the system, since it is the copy that PyTorch would load later.
-    for folder in ("nvidia/cudnn/lib", "torch/lib"):
-        for root in sys.path:
-            yield from sorted(Path(root, folder).glob("libcudnn.so.*"), reverse=True)
-    yield from (f"libcudnn.so.{major}" for major in (9, 8, 7))
-
-
-def _open(path: Path | str) -> Binding:
-    dll = ctypes.CDLL(str(path))
-    if ".so.9" in Path(path).name:
-        # cuDNN opens these itself on first use, and aborts the process if it cannot.
-        for part in ("graph", "ops"):
-            name = f"libcudnn_{part}.so.9"
-            ctypes.CDLL(str(path.with_name(name)) if isinstance(path, Path) else name)
-    return Binding(dll)
-
-
 def load() -> Binding:
-    return loader.first_usable(
-        _candidates(), _open, "cuDNN is not installed; it comes with a CUDA build of PyTorch"
-    )
+    """Bind the cuDNN that is in the process already, PyTorch's perhaps, or else the first found."""
+    try:
+        from cuda import pathfinder
+    except ImportError:
+        raise NotInstalledError(
+            "cuda-pathfinder, which finds cuDNN, is not installed; install bnorm's cuda extra"
+        ) from None
+    try:
+        path = Path(pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path)
+    except pathfinder.DynamicLibNotFoundError:
+        raise NotInstalledError(
+            "cuDNN is not installed; it comes with a CUDA build of PyTorch"
+        ) from None
+    # cuDNN opens these parts itself on first use, and aborts the process if it cannot.
+    for part in ("graph", "ops"):
+        ctypes.CDLL(str(path.with_name(path.name.replace("cudnn", f"cudnn_{part}"))))
+    return Binding(ctypes.CDLL(str(path)))

@@ -9,11 +9,7 @@ import contextlib
 import gc
 import hashlib
 import os
-import subprocess
-import sys
-import tempfile
 import threading
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -22,7 +18,7 @@ import llvmlite.binding as llvm
 from bnorm import settings
 from bnorm.backend.native import processor, team
 from bnorm.backend.native.job import ENTRY, Spec
-from bnorm.host import files, sources, stacks
+from bnorm.host import children, files, sources, stacks
 
 _DIGEST = hashlib.sha256().digest_size
 _STACK_TO_COMPILE = 1 << 20
@@ -37,7 +33,9 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-SOURCE = sources.digest(__name__)
+# The folders that hold all the code which goes into a kernel.
+PACKAGES = "bnorm.backend.native", "bnorm.definition"
+SOURCE = sources.digest(*PACKAGES)
 
 
 def _machine() -> llvm.TargetMachine:
@@ -47,37 +45,19 @@ def _machine() -> llvm.TargetMachine:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
 
 
-def _compile_here(spec: Spec) -> bytes:
+def _compile_here(spec: Spec, source: str) -> bytes:
     # Numba makes millions of small objects, and collecting among them takes a sixth of the time.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
         from bnorm.backend.native.kernels import entry
 
-        if sources.digest(__name__) != SOURCE:
+        if sources.digest(*PACKAGES) != source:
             raise RuntimeError("bnorm's source changed after it was imported; restart Python")
         return entry.build(spec, _machine())
     finally:
         if was_collecting:
             gc.enable()
-
-
-def _compile_in_child(spec: Spec) -> bytes:
-    program = (
-        f"import sys; sys.path[:] = {sys.path!r}\n"
-        f"from {__name__} import SOURCE, Spec, _compile_here\n"
-        f"assert SOURCE == {SOURCE!r}, 'the source changed after it was imported; restart Python'\n"
-        f"open(sys.argv[1], 'wb').write(_compile_here({spec!r}))"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel")
-        child = subprocess.run(
-            [sys.executable, "-c", program, path], capture_output=True, text=True
-        )
-        if child.returncode:
-            cause = child.stderr.strip().rpartition("\n")[2]
-            raise (MemoryError if "MemoryError" in cause else RuntimeError)(cause)
-        return path.read_bytes()
 
 
 def _compile(spec: Spec) -> bytes:
@@ -88,10 +68,10 @@ def _compile(spec: Spec) -> bytes:
         _was_interrupted = True
         # An interrupt can come out of an import as an error of any kind.
         with contextlib.suppress(Exception):
-            code = _compile_here(spec)
+            code = _compile_here(spec, SOURCE)
             _was_interrupted = False
             return code
-    return _compile_in_child(spec)
+    return children.call(__name__, "_compile_here", spec, SOURCE)
 
 
 def _object_code(spec: Spec) -> bytes:

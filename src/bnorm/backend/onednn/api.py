@@ -159,8 +159,7 @@ class Binding:
 
 def _candidates() -> Iterator[Path | str]:
     names = {"darwin": ["libdnnl.3.dylib"], "win32": ["dnnl.dll"]}.get(sys.platform)
-    # Version 2 is looked for only to say why it will not do.
-    names = names or ["libdnnl.so.3", "libdnnl.so", "libdnnl.so.2"]
+    names = names or ["libdnnl.so.3", "libdnnl.so"]
     if (named := settings.ONEDNN_LIBRARY) is not None:
         paths = [named / name for name in names] if named.is_dir() else [named]
         if not any(path.exists() for path in paths):

@@ -2,13 +2,13 @@
 
 import math
 import re
-import zipfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from bnorm.formats.stored import Budget, FileError, Stored, member
+from bnorm.checkpoints.formats.stored import Budget, FileError, Stored
+from bnorm.host import npz
 
 # Gives an array by its name, once it has paid for it.
 Getter = Callable[[str, Budget], np.ndarray]
@@ -60,14 +60,9 @@ def in_safetensors(path: Path) -> list[Stored]:
         return list(layers(dict.fromkeys(in_natural_order(file.keys())), get, Budget()))
 
 
-def in_npz(archive: zipfile.ZipFile) -> tuple[Collection[str], Getter]:
+def in_npz(archive: np.lib.npyio.NpzFile) -> tuple[Collection[str], Getter]:
     def get(name: str, budget: Budget) -> np.ndarray:
-        info = member(archive, f"{name}.npy")
-        budget.spend(info.file_size // 2, name)
-        with archive.open(info) as file:
-            try:
-                return np.lib.format.read_array(file, allow_pickle=False)
-            except MemoryError:
-                raise FileError(f"{name!r} claims far more values than it holds") from None
+        budget.spend(npz.expanded_size(archive, name) // 2, name)
+        return archive[name]
 
-    return dict.fromkeys(name.removesuffix(".npy") for name in archive.namelist()), get
+    return dict.fromkeys(archive.files), get

@@ -13,9 +13,16 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from bnorm.arrays.numpy_arrays import dtype_named
+from bnorm.checkpoints.formats import states
+from bnorm.checkpoints.formats.stored import (
+    MOST_ARRAYS,
+    MOST_JSON,
+    Budget,
+    FileError,
+    Stored,
+    parsed,
+)
 from bnorm.definition.conventions import flag
-from bnorm.formats import states
-from bnorm.formats.stored import MOST_ARRAYS, MOST_JSON, Budget, FileError, Stored, parsed
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
 # What an array starts with. Up to MXNet 0.9 it started with its rank.

@@ -10,7 +10,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from bnorm.formats.stored import MOST_CHECKED, Budget, FileError, Stored, json_member, member
+from bnorm.checkpoints.formats.stored import (
+    MOST_CHECKED,
+    Budget,
+    FileError,
+    Stored,
+    json_member,
+    member,
+)
 
 CONFIGURATION, COEFFICIENTS = "configuration.json", "coefficients.bin"
 _TYPES = {"LONG": ">i8", "INT": ">i4", "FLOAT": ">f4", "DOUBLE": ">f8", "HALF": ">f2"}

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from bnorm.arrays.torch_tensors import TORCH
-from bnorm.formats import states
-from bnorm.formats.stored import MOST_ARRAYS, Budget, FileError, Stored
+from bnorm.checkpoints.formats import states
+from bnorm.checkpoints.formats.stored import MOST_ARRAYS, Budget, FileError, Stored
 
 _DEEPEST = 20
 

@@ -1,8 +1,8 @@
 """A layer as a file.
 
 The file is an `.npz`. `options` is JSON with the layer's settings and the dtype of each array, and
-every array is stored as float64, which holds each of those types exactly. `version` is 2 if the
-settings have `ghost` or `renorm`, and otherwise 1, which release 0.1.0 opens too.
+every array is stored as float64, which holds each of those types exactly. `version` is 2. A file of
+version 1 differs only in having neither `ghost` nor `renorm` among its settings.
 """
 
 import contextlib
@@ -17,49 +17,39 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from bnorm.errors import BadValueError
-from bnorm.host import files
+from bnorm.host import files, npz
 
-VERSIONS = (1, 2)
+VERSION = 2
+_READABLE = (1, 2)
 # What a compressed file may expand to. bnorm's own are not compressed, and have no limit.
 MOST_EXPANDED = 256 << 20
 _MOST_OPTIONS = 1 << 20
 
 
 def write(
-    path: str | os.PathLike[str],
-    options: Mapping[str, Any],
-    arrays: Mapping[str, np.ndarray],
-    version: int,
+    path: str | os.PathLike[str], options: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
     dtypes = {name: array.dtype.name for name, array in arrays.items()}
     text = json.dumps({**options, "dtypes": dtypes}, default=lambda value: value.item())
     contents: dict[str, Any] = {name: array.astype(np.float64) for name, array in arrays.items()}
     buffer = io.BytesIO()
-    np.savez(buffer, version=version, options=text, **contents)
+    np.savez(buffer, version=VERSION, options=text, **contents)
     files.write_atomically(Path(path), buffer.getvalue())
 
 
 def _arrays(file: BinaryIO) -> dict[str, np.ndarray]:
     if not zipfile.is_zipfile(file):
         raise ValueError("it is not a whole .npz file")
-    with zipfile.ZipFile(file) as archive:
-        members = archive.infolist()
-        if sum(m.file_size for m in members) > max(MOST_EXPANDED, os.fstat(file.fileno()).st_size):
+    file.seek(0)
+    with np.load(file, allow_pickle=False) as archive:
+        sizes = {name: npz.expanded_size(archive, name) for name in archive}
+        if sum(sizes.values()) > max(MOST_EXPANDED, os.fstat(file.fileno()).st_size):
             raise ValueError(f"it expands to more than {MOST_EXPANDED >> 20} MB")
-        # NumPy reads only these two, and the others expand without a bound on each step.
-        if {m.compress_type for m in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
-            raise ValueError("it is compressed in a way that NumPy does not write")
-        # Each is read whole, which checks its CRC.
-        return {m.filename.removesuffix(".npy"): _array(archive.read(m)) for m in members}
-
-
-def _array(contents: bytes) -> np.ndarray:
-    try:
-        return np.lib.format.read_array(io.BytesIO(contents), allow_pickle=False)
-    except MemoryError:
-        if len(contents) > MOST_EXPANDED:
-            raise
-        raise ValueError("an array claims far more values than it holds") from None
+        # NumPy stops at the end of an array's values, which a damaged header can put before the
+        # end of the member, where zipfile would check the CRC.
+        if (damaged := archive.zip.testzip()) is not None:
+            raise ValueError(f"{damaged} does not match its checksum")
+        return dict(archive)
 
 
 @contextlib.contextmanager
@@ -68,7 +58,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Mapping[str, np.
     with open(path, "rb") as file:
         try:
             stored = _arrays(file)
-            if (version := stored["version"].item()) not in VERSIONS:
+            if (version := stored["version"].item()) not in _READABLE:
                 raise ValueError(f"its format is version {version!r}; upgrade bnorm to read it")
             if stored["options"].nbytes > _MOST_OPTIONS:
                 raise ValueError("its options take more than 1 MB")

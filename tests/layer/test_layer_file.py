@@ -97,12 +97,11 @@ def test_files_that_ask_for_much_memory(tmp_path):
         bnorm.BatchNorm.load(path)
 
 
-@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
-def test_saving_keeps_links_and_the_mode(tmp_path, link):
+def test_saving_follows_a_link_and_keeps_the_mode(tmp_path):
     target, other = tmp_path / "target.npz", tmp_path / "other.npz"
     bnorm.BatchNorm(20).save(target)
     target.chmod(0o640)
-    getattr(other, link)(target)
+    other.symlink_to(target)
     bnorm.BatchNorm(5).save(other)
     assert (len(bnorm.BatchNorm.load(target).weight), target.stat().st_mode & 0o777) == (5, 0o640)
     assert other.samefile(target)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from bnorm.formats.stored import MOST_CHECKED, FileError
+from bnorm.checkpoints.formats.stored import MOST_CHECKED, FileError
 
 _MOST_EXPANDED = 256 << 20  # or twenty times its compressed size
 

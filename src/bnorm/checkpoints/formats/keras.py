@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from bnorm.arrays.numpy_arrays import dtype_named
-from bnorm.formats import states, zips
-from bnorm.formats.stored import Budget, FileError, Stored, json_member, member, parsed
+from bnorm.checkpoints.formats import states, zips
+from bnorm.checkpoints.formats.stored import Budget, FileError, Stored, json_member, member, parsed
 
 _UNKNOWN = ("eps", "momentum", "axis")
 _CLASS = re.compile(r"(sync_)?batch_normalization(_v\d)?(_\d+)?")
