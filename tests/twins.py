@@ -1,6 +1,5 @@
 """A stock module beside bnorm's, and the comparison of what they do."""
 
-import contextlib
 import copy
 
 import torch
@@ -73,21 +72,19 @@ def fusions(model):
     return [entry.fused for entry in bt.report(model)]
 
 
-def operators(model, x):
-    """The activations and adds that PyTorch still runs."""
+def backward_operators(model, x):
+    """The backward operators of activations and BatchNorms that PyTorch still runs."""
+    y = model(x.detach().requires_grad_())
     with torch.profiler.profile() as profile:
-        model(x)
-    return [
-        e.name
-        for e in profile.events()
-        if e.name.removeprefix("aten::").rstrip("_") in (*TABLE, "hardtanh", "add")
-    ]
+        y.sum().backward()
+    names = (*TABLE, "hardtanh", "threshold", "native_batch_norm")
+    return [e.name for e in profile.events() if e.name in {f"aten::{n}_backward" for n in names}]
 
 
-def kept_bytes(model, x, hooks=contextlib.nullcontext):
+def kept_bytes(model, x):
     """What the graph of one call keeps alive."""
     model(x)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile, hooks():
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         y = model(x)
     assert y.requires_grad
     return sum(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")

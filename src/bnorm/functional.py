@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from bnorm.arrays import versions
+from bnorm.arrays import GUARDED, versions
 from bnorm.arrays.base import Array, Form
-from bnorm.call import run
+from bnorm.call import run, step
 from bnorm.call.check import gradient_names
-from bnorm.call.run import record
 from bnorm.definition import statistics, variations
 from bnorm.definition.activations import Spelled
 from bnorm.definition.layout import Axis
@@ -25,7 +24,7 @@ class Saved:
     __slots__ = ("_call", "_residual", "_tape", "_versions", "_x")
 
     def __init__(self, tape: run.Tape, x: Array, residual: Array) -> None:
-        self._tape, self._call, self._x = tape, tape[0], x
+        self._tape, self._call, self._x = tape, tape.call, x
         self._residual = None if residual is None or not tape.call.problem.activation else residual
         self._versions = versions(x, self._residual)
 
@@ -90,9 +89,9 @@ def forward(
 
     Returns y, with the kind, dtype and memory order of x, and what `backward` needs.
     """
-    inputs = record(Inputs, (x, weight, bias, mean, var, residual))
+    inputs = Inputs(x, weight, bias, mean, var, residual)
     variation = None if mask is None and ghost is None else variations.of(mask, ghost)
-    y, tape = run.forward(inputs, record(Options, (axis, eps, activation, backend, variation)), out)
+    y, tape = run.forward(inputs, Options(axis, eps, activation, backend, variation), out)
     return y, Saved(tape, x, residual)
 
 
@@ -112,9 +111,12 @@ def infer(
     backend: str | None = None,
 ) -> Array:
     """As `forward` with stored statistics, saving nothing. `out` may be x or the residual."""
-    inputs = record(Inputs, (x, weight, bias, mean, var, residual))
+    inputs = Inputs(x, weight, bias, mean, var, residual)
     variation = None if mask is None else variations.of(mask)
-    return run.infer(inputs, record(Options, (axis, eps, activation, backend, variation)), out)
+    options = Options(axis, eps, activation, backend, variation)
+    if type(x) in GUARDED and out is None and residual is None and run.are_plain(options):
+        return step.infer(inputs, options)
+    return run.infer(inputs, options, out)
 
 
 def backward(

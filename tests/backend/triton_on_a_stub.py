@@ -22,7 +22,7 @@ import bnorm
 import bnorm.torch as bt
 from bnorm.backend.triton import binding
 from bnorm.dispatch import cache
-from bnorm.torch import composite, sync
+from bnorm.torch.ops import sync
 
 LAST = torch.channels_last
 # These describe or allocate memory, and queue nothing.
@@ -30,6 +30,7 @@ FREE = re.compile(
     r"aten::(empty.*|new_empty|detach|view.*|as_strided|alias|select|slice|unbind|to|_to_copy|set_"
     r"|resolve_conj|resolve_neg)"
 )
+RELU = ["aten::relu", "aten::clamp_min"]  # One calls the other.
 compiled = []
 
 
@@ -72,21 +73,20 @@ def a_training_step():
         for momentum in 0.1, None:
             plain = Block(bt.BatchNorm2d(256, momentum=momentum), nn.Identity(), False)
             assert launches(stepper(plain, shape, layout)) == usual
-        assert launches(stepper(block(256), shape, layout)) == usual
+        assert launches(stepper(block(256), shape, layout)) == usual + RELU
         assert launches(stepper(bt.BatchNorm2d(256, activation="relu"), shape, layout)) == usual
-        # The moments and the update cannot wait for the add.
         added = launches(stepper(block(256, adds=True), shape, layout))
-        assert sorted(added) == sorted([*usual, "fill_stats"])
-    assert len(launches(stepper(block(256, skip_nonfinite=True), shape, layout))) == 5
-    for adds in False, True:
-        assert len(launches(stepper(block(24, adds=adds), (32, 24, 56, 56), LAST))) == 6
+        assert added == [*usual, "aten::add", *RELU, "aten::threshold_backward"]
+    assert len(launches(stepper(block(256, skip_nonfinite=True), shape, layout))) == 5 + len(RELU)
+    assert len(launches(stepper(block(24), (32, 24, 56, 56), LAST))) == 6 + len(RELU)
 
 
 @torch.no_grad()
 def inference():
     x = torch.empty(4, 256, 14, 14, dtype=torch.float16)
     fused, plain = block(256).eval(), bt.BatchNorm2d(256).eval()
-    assert launches(lambda: plain(x)) == launches(lambda: fused(x, None)) == ["apply"]
+    assert launches(lambda: plain(x)) == ["apply"]
+    assert launches(lambda: fused(x, None)) == ["apply", *RELU]
 
 
 def synchronized():
@@ -99,7 +99,7 @@ def synchronized():
             found = launches(
                 stepper(block(256, adds=adds, kind=bt.SyncBatchNorm), (8, 256, 14, 14))
             )
-            assert len(found) == 9 + adds, found
+            assert len(found) == 9 + len(RELU) + 2 * adds, found
     assert [each.call_count for each in collectives.values()] == [8, 8]
 
 
@@ -124,7 +124,7 @@ def the_callers_stream_and_an_unaligned_tensor():
 def by_the_published_launch():
     cache.clear()
     with mock.patch.object(binding, "RUNS_DIRECTLY", False):
-        assert len(launches(stepper(block(256), (32, 256, 14, 14)))) == 4
+        assert len(launches(stepper(block(256), (32, 256, 14, 14)))) == 4 + len(RELU)
 
 
 def other_types_and_activations():
@@ -203,7 +203,7 @@ def keep(*arguments, compile=triton.compile, **options):
 
 if __name__ == "__main__":
     stub_driver.install(int(sys.argv[1]))
-    triton.compile, composite.is_same, state.launches = keep, lambda a, b: True, []
+    triton.compile, state.launches = keep, []
     with bnorm.config(disable=["native", "onednn", "reference"]):
         for scenario in sys.argv[2:]:
             globals()[scenario]()

@@ -19,7 +19,7 @@ def test_the_four_stages_make_a_whole_call(interpreter, random, backend, layout)
     want = oracle(x, weight, bias, dy=dy, **options)
     with bnorm.config(prefer=backend):
         tape = stages.moments(Inputs(x, weight, bias), Options())
-        y, z = stages.apply(tape, x, residual, silu, keep_z=True)
+        y, z = (stages.apply(tape, x, residual, activation) for activation in (silu, None))
         tape = stages.followed_by(tape, silu, True)
         dbias, dweight = sums = stages.gradient_sums(tape, x, dy, z, gated=True)
         wanted = Wanted(frozenset(["x", "residual"]), gated=True)

@@ -6,7 +6,7 @@ from support import noise
 import bnorm
 from bnorm.backend.native import compiler
 from bnorm.definition.activations import TABLE, parse
-from bnorm.torch import composite
+from bnorm.torch.ops import composite
 
 
 @pytest.mark.parametrize("spelled", [*TABLE, ("leaky_relu", -0.5)])

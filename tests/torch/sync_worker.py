@@ -88,7 +88,7 @@ def on_triton():
 
 def without_kernels():
     """As float64 goes on a GPU."""
-    with mock.patch.object(bt.gpu, "can_stage", return_value=False):
+    with mock.patch.object(bt.ops.sync, "can_stage", return_value=False):
         parts = [torch.randn(n, 5, 3, generator=torch.manual_seed(n)).double() for n in (2, 0, 3)]
         against_the_joined_batch(parts, activation="silu", dtype=torch.float64)
         one_collective_each_way()
@@ -195,7 +195,7 @@ def fused_blocks(recompute=False):
             results.append((y, *torch.autograd.grad(y.sin().sum(), batch)))
         same(results[1], [each.chunk(3)[RANK] for each in results[0]])
     same(fused.state_dict(), stock.state_dict())
-    assert fusions(fused) == ["silu", "relu", "add + relu", "relu", "add + relu", None, "relu"]
+    assert fusions(fused) == ["silu", "relu", None, "relu", None, None, "relu"]
 
 
 def recomputing():

@@ -12,7 +12,7 @@ from twins import NormAct, network, same
 
 import bnorm
 import bnorm.torch as bt
-from bnorm.torch import folding
+from bnorm.torch.tools import folding
 
 X = torch.linspace(-2, 3, 2 * 4 * 4 * 4).cos().reshape(2, 4, 4, 4)
 

@@ -3,6 +3,8 @@ import copy
 import gc
 import inspect
 import pickle
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
-from twins import Block, fusions, network, operators, same, step
+from twins import Block, backward_operators, fusions, kept_bytes, network, same, step
 
 import bnorm.torch as bt
 
@@ -20,15 +22,13 @@ import bnorm.torch as bt
 def test_a_residual_network_trains_as_stock_does():
     stock = network()
     fused = bt.fuse(copy.deepcopy(stock))
-    assert fusions(fused) == ["silu", "relu", "add + relu", "relu", "add + relu", None]
-    assert "4.downsample.1  converted, not fused: its output goes to another" in str(
+    assert fusions(fused) == ["silu", "relu", None, "relu", None, None]
+    assert "4.downsample.1  converted, not fused: its output goes to an add" in str(
         bt.report(fused)
     )
-    assert (
-        operators(fused.eval(), torch.randn(2, 3, 8, 8))
-        == []
-        != operators(stock.eval(), torch.randn(2, 3, 8, 8))
-    )
+    # Only the two ReLUs that follow an add are left to PyTorch.
+    x = torch.randn(2, 3, 8, 8)
+    assert [len(backward_operators(m.eval(), x)) for m in (stock, fused)] == [11, 2]
 
     x, labels, losses = torch.randn(20, 16, 3, 12, 12), torch.randint(4, (16,)), []
     for model in stock.train(), fused.train():
@@ -177,14 +177,34 @@ def test_under_autocast(layout):
     with torch.autocast("cpu", torch.bfloat16):
         results = [fused(x) for _ in range(2)]
         torch.testing.assert_close(results[0], stock(x), rtol=3e-2, atol=3e-2)
-        assert torch.equal(*results)  # the first call watches, and the second computes ahead
-        assert operators(fused, x) == []
+        assert torch.equal(*results)
+        assert backward_operators(fused, x) == ["aten::threshold_backward"] * 2
 
 
-def test_inference_mode_holds_nothing_back():
-    stock, x = network().eval(), torch.randn(2, 3, 8, 8)
-    with torch.inference_mode(), pytest.warns(RuntimeWarning, match="inference_mode"):
-        same(bt.fuse(copy.deepcopy(stock))(x), stock(x))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_call_without_gradients_is_plain_and_leaves_the_report(mode):
+    stock, x = network()[:2], torch.randn(2, 3, 8, 8)
+    fused = bt.fuse(copy.deepcopy(stock))
+    F.relu(fused.eval()(x))
+    with mode():
+        for _ in range(2):
+            y = fused(x)
+            assert type(y) is torch.Tensor
+            same(y, stock.eval()(x))
+    assert fusions(fused) == ["relu"]
+    assert "prediction" not in str(bt.report(fused))
+
+
+def test_importing_and_training_do_not_load_the_compiler():
+    program = """
+import sys, torch, bnorm.torch
+model = bnorm.torch.fuse(torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.ReLU()))
+for _ in range(2):
+    model(torch.randn(4, 3)).sum().backward()
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_pretrained_resnet_50(tmp_path):
@@ -193,7 +213,7 @@ def test_pretrained_resnet_50(tmp_path):
         torch.randn(2, 3, 96, 96),
     )
     fused = bt.fuse(copy.deepcopy(stock))
-    assert collections.Counter(fusions(fused)) == {"relu": 33, "add + relu": 16, None: 4}
+    assert collections.Counter(fusions(fused)) == {"relu": 33, None: 20}
     fused.save_pretrained(tmp_path)
     reloaded = hf.AutoModelForImageClassification.from_pretrained(tmp_path)
     torch.testing.assert_close(reloaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
@@ -209,14 +229,7 @@ def test_mobilenet_v2(tf_padding):
         torch.randn(4, 3, 96, 96),
     )
     fused = bt.fuse(copy.deepcopy(stock))
-    assert collections.Counter(fusions(fused)) == {"relu6": 35, "add": 10, None: 7}
-    results, kept = [], []
-    for model in stock, fused:
-        sizes = {}
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t, s=sizes: s.update({t.data_ptr(): t.nbytes}) or t, lambda t: t
-        ):
-            results.append(model(x).pooler_output)
-        kept.append(sum(sizes.values()))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert collections.Counter(fusions(fused)) == {"relu6": 35, None: 17}
+    torch.testing.assert_close(*(m(x).pooler_output for m in (stock, fused)), rtol=1e-3, atol=1e-3)
+    kept = [kept_bytes(lambda x, m=m: m(x).pooler_output, x) for m in (stock, fused)]
     assert kept[1] < 0.8 * kept[0]

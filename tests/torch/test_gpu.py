@@ -16,8 +16,10 @@ import bnorm
 import bnorm.torch as bt
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.backend.triton import grids
+from bnorm.call import stages, update
 from bnorm.dispatch import cache, choice, health
-from bnorm.torch import composite, contest, gpu
+from bnorm.torch import internals
+from bnorm.torch.ops import contest
 
 LAST = torch.channels_last
 
@@ -60,7 +62,7 @@ def test_the_running_update(device, monkeypatch, options, merges):
     module, twin = (bt.BatchNorm1d(40, **options) for _ in range(2))
     module.to(device)
     for x in torch.randn(3, 300, 40) * 3 + 2:
-        with mock.patch.object(bt.batches.Batch, "update") as by_operations:
+        with mock.patch.object(update, "by_formulas") as by_operations:
             module(x.to(device))
         by_operations.assert_not_called()
         with bnorm.config(prefer="reference"):
@@ -96,7 +98,7 @@ def test_fusing_and_recomputing(device, activation, name, training):
         same(got, want)
         same(remade, got)
     same(lean.state_dict(), stock.state_dict())
-    assert fusions(fused) == fusions(lean) == [name, "relu", "add + relu"]
+    assert fusions(fused) == fusions(lean) == [name, "relu", None]
 
 
 def test_backward_on_another_thread_keeps_the_settings():
@@ -140,19 +142,18 @@ def test_autotuning_may_settle_on_pytorch(device, fresh, monkeypatch, seconds, i
     assert fusions(fused) == ["relu"]
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_faked_capture_compares_nothing(monkeypatch, recompute):
+def test_a_faked_capture_compares_nothing_and_so_rebuilds_nothing():
     stock, x = small_network(), torch.randn(3, 2, 4, 4)
-    fused = bt.fuse(copy.deepcopy(stock), recompute)
-    with (
-        mock.patch.object(TORCH, "is_capturing", return_value=True),
-        mock.patch.object(composite, "is_same", side_effect=AssertionError),
-    ):
-        for _ in range(3):
-            same(trained(fused, x), trained(stock, x))
-    with mock.patch.object(composite, "is_same", wraps=composite.is_same) as compared:
-        same(trained(fused, x), trained(stock, x))
-    assert compared.called
+    fused = bt.fuse(copy.deepcopy(stock), recompute=True)
+    for is_capturing in True, False:
+        with (
+            mock.patch.object(TORCH, "is_capturing", return_value=is_capturing),
+            mock.patch.object(torch, "equal", wraps=torch.equal) as compare,
+            mock.patch.object(stages, "apply", wraps=stages.apply) as rebuild,
+        ):
+            got = trained(fused, x)
+        same(got, trained(stock, x))
+        assert compare.called == rebuild.called == (not is_capturing)
 
 
 class Forks(nn.Module):
@@ -160,36 +161,28 @@ class Forks(nn.Module):
         super().__init__()
         self.norm, self.after = nn.BatchNorm1d(3), nn.Linear(3, 3)
 
-    def forward(self, x, elsewhere=contextlib.nullcontext, later=contextlib.nullcontext):
+    def forward(self, x, elsewhere=contextlib.nullcontext):
         z = self.norm(x)
         with elsewhere():
             y = z.relu()
-        with later():
-            return self.after(y)
+        return self.after(y)
 
 
-def test_faked_streams(monkeypatch):
-    now, late = ["main"], []
+def test_an_activation_on_another_stream_is_not_fused(monkeypatch):
+    now = ["main"]
+    monkeypatch.setattr(internals, "current_stream", lambda x: now[-1])
 
     @contextlib.contextmanager
-    def on(stream, x=None):
-        late.extend([] if x is None else [stream])
-        now.append(stream)
+    def on_a_faked_stream():
+        now.append("side")
         yield
         now.pop()
 
-    monkeypatch.setattr(gpu, "stream_of", lambda x: now[-1])
-    monkeypatch.setattr(gpu, "back_on", on)
     stock, x = Forks(), torch.randn(8, 3, requires_grad=True)
-    fused = bt.fuse(copy.deepcopy(stock), recompute=True)
-    for _ in range(2):
-        fused(x)
-    with mock.patch.object(bt.fusion.saved.Maker, "get", side_effect=AssertionError):
-        fused(x, later=lambda: on("side")).sum().backward()
-    assert fusions(fused) == ["relu"]
-    for _ in range(2):
-        same(fused(x, lambda: on("side")), stock(x))
-    assert (late, fusions(fused)) == (["main"], [None])
+    fused = bt.fuse(copy.deepcopy(stock))
+    for elsewhere, fusion in (contextlib.nullcontext, "relu"), (on_a_faked_stream, None):
+        same(fused(x, elsewhere), stock(x))
+        assert fusions(fused) == [fusion]
 
 
 @contextlib.contextmanager
@@ -220,7 +213,8 @@ def test_a_real_graph_and_no_waiting(recompute):
     fused, graph = bt.fuse(copy.deepcopy(stock), recompute), torch.cuda.CUDAGraph()
     with on_a_side_stream():
         trained(fused, x), trained(fused, x)
-        torch.cuda.set_sync_debug_mode("error")
+        # To compare a sample of y, `recompute=True` must wait.
+        torch.cuda.set_sync_debug_mode("default" if recompute else "error")
         try:
             trained(fused, x)
         finally:

@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import pickle
 
@@ -6,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from twins import Block, NormAct, kept_bytes, network, step
@@ -57,13 +56,29 @@ def test_the_same_bits_as_plain_fuse(setting, training):
         assert_identical(*results)
 
 
-@pytest.mark.parametrize("hooks", [contextlib.nullcontext, save_on_cpu])
-def test_it_keeps_about_half(hooks):
+def test_it_keeps_about_half():
     plain, recomputing = pair(Varied())
     x = torch.randn(16, 3, 6, 6)
-    assert kept_bytes(recomputing, x, hooks) < 0.6 * kept_bytes(plain, x, hooks)
+    assert kept_bytes(recomputing, x) < 0.6 * kept_bytes(plain, x)
     loaded = pickle.loads(pickle.dumps(recomputing))
     assert kept_bytes(loaded, x) < 0.6 * kept_bytes(bt.fuse(recomputing), x)
+
+
+def test_it_works_whichever_part_is_called():
+    plain, recomputing = pair(nn.ModuleDict({"net": Varied()}))
+    x = torch.randn(16, 3, 6, 6)
+    assert kept_bytes(recomputing.net.blocks, x) < 0.6 * kept_bytes(plain.net.blocks, x)
+
+
+def test_results_that_outlive_their_backward_hold_nothing_else():
+    model, x = bt.fuse(Varied(), recompute=True), torch.randn(16, 3, 6, 6)
+
+    def finished(x):
+        y = model.blocks(x)
+        torch.autograd.grad(y.sum(), model.blocks[0].weight)
+        return y
+
+    assert kept_bytes(finished, x) < 1.5 * model.blocks(x).nbytes
 
 
 def test_a_users_own_hooks_still_see_what_is_saved():
@@ -134,6 +149,21 @@ def test_a_tensor_that_is_changed_in_place(edit):
                 step(model, model, x)
         else:
             assert_identical(step(model, model, x), step(plain, plain, x))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda y: y.data[:, 2].zero_(), lambda y: y.detach().numpy()[3].fill(1)]
+)
+def test_a_write_behind_autograds_back_on_a_later_call(write):
+    def forward(model, x, writes):
+        y = model[1](model[0](x))
+        if writes:
+            write(y)
+        return model[2](y)
+
+    models = pair(nn.Sequential(nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 2, 1)))
+    for x, writes in zip(torch.randn(4, 8, 8, 32, 32), [False, False, True, False], strict=True):
+        assert_identical(*(step(lambda x, m=m, w=writes: forward(m, x, w), m, x) for m in models))
 
 
 def test_compare_shows_the_saving():

@@ -29,7 +29,7 @@ def test_the_report_follows_the_last_call():
         model(x)
     assert bt.report(model)[0] == ("bn1", True, None, "its output goes to mul")
     model(x=x)
-    assert fusions(model) == ["relu", "add + relu"]
+    assert fusions(model) == ["relu", None]
 
 
 def test_one_warning_says_why_nothing_fused():
@@ -54,6 +54,7 @@ def test_compare_leaves_everything_as_it_was(training, capsys):
         *(m for _ in range(4) for m in (nn.BatchNorm2d(8), nn.SiLU())), nn.Dropout()
     )
     model, x = model.train(training), torch.randn(8, 8, 16, 16, requires_grad=True)
+    nn.init.normal_(model[0].running_mean)
     before = copy.deepcopy(model.state_dict()), torch.get_rng_state(), dice.getstate()
     result = bt.compare(model, input=x)
     same((model.state_dict(), torch.get_rng_state()), before[:2])

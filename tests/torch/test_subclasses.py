@@ -10,7 +10,7 @@ import transformers as hf
 from torch import nn
 from torch.nn.utils import parametrize
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
-from twins import NormAct, fusions, operators, same, step
+from twins import NormAct, backward_operators, fusions, same, step
 
 import bnorm.torch as bt
 
@@ -18,6 +18,15 @@ import bnorm.torch as bt
 class ViaSuper(nn.BatchNorm2d):
     def forward(self, x, scale=2):
         return super().forward(x).relu() * scale
+
+
+class ByType(nn.BatchNorm2d):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x).relu()
+
+    def train(self, mode=True):
+        self.momentum = 0.5
+        return super(type(self), self).train(mode)
 
 
 class Frozen(nn.Module):
@@ -62,6 +71,34 @@ class Clipping(Frozen):
         return super().forward(x).clamp(max=1)
 
 
+class Capped(Frozen):
+    """No ordinary value shows its limit."""
+
+    def forward(self, x):
+        return super().forward(x.clamp(max=1e6))
+
+
+class Stopping(Frozen):
+    def forward(self, x):
+        return super().forward(x.detach())
+
+
+class Gaining(Frozen):
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x * self.gain)
+
+
+class Scaling(Frozen):
+    gain = 1.0
+
+    def forward(self, x):
+        return super().forward(x * self.gain)
+
+
 def pair(layer):
     for tensor in (*layer.parameters(), *layer.buffers()):
         if tensor.is_floating_point():
@@ -71,7 +108,9 @@ def pair(layer):
     return stock, bt.fuse(copy.deepcopy(stock))
 
 
-@pytest.mark.parametrize("kind", [NormAct, ViaSuper, Frozen, TwoWays, DetrFrozenBatchNorm2d])
+@pytest.mark.parametrize(
+    "kind", [NormAct, ViaSuper, ByType, Frozen, TwoWays, DetrFrozenBatchNorm2d]
+)
 def test_they_keep_their_behaviour_and_fuse(kind):
     stock, fused = pair(kind(4))
     assert isinstance(fused[1], kind)
@@ -82,17 +121,30 @@ def test_they_keep_their_behaviour_and_fuse(kind):
             x = torch.randn(5, 4, 3, 3)
             same(step(model.train(training), model, x), step(twin.train(training), twin, x))
             assert fusions(model) == ["relu"]
-        assert operators(model, x) == []
+        assert backward_operators(model, x) == []
     same(torch.compile(fused, fullgraph=True, backend="eager")(x), twin(x))
     assert type(bt.revert(fused)[1]) is kind
     assert b"bnorm" not in pickle.dumps(fused)
 
 
-@pytest.mark.parametrize("kind", [Counting, Clipping])
+@pytest.mark.parametrize("kind", [Counting, Clipping, Capped, Stopping])
 def test_a_layer_that_only_looks_frozen_is_left_alone(kind):
     with pytest.warns(RuntimeWarning, match="converted nothing: its forward does something other"):
         _, fused = pair(kind(4))
     assert (type(fused[1]), bt.report(fused)[0].converted) == (kind, False)
+
+
+def test_a_frozen_layer_with_a_parameter_is_left_alone():
+    with pytest.warns(RuntimeWarning, match="a parameter or a buffer of its own, 'gain'"):
+        assert type(bt.fuse(Gaining(4))) is Gaining
+
+
+def test_a_frozen_layer_follows_a_change_to_its_class(monkeypatch):
+    (stock, fused), x = pair(Scaling(4)), torch.randn(5, 4, 3, 3)
+    for gain, fusion in (1.0, "relu"), (2.0, None):
+        monkeypatch.setattr(Scaling, "gain", gain)
+        same(step(fused, fused, x), step(stock, stock, x))
+        assert fusions(fused) == [fusion]
 
 
 def test_a_frozen_layer_follows_later_changes_and_types():
@@ -148,4 +200,4 @@ def test_a_detection_backbone_with_frozen_layers():
         hf.models.rt_detr.modeling_rt_detr.replace_batch_norm(stock)
     fused, x = bt.fuse(copy.deepcopy(stock)), torch.randn(2, 3, 32, 32)
     same(*(step(lambda x, m=m: m(x).feature_maps[0], m, x) for m in (fused, stock)))
-    assert operators(fused, x) == []
+    assert fusions(fused).count("relu") == 7

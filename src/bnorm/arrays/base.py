@@ -132,6 +132,14 @@ class Library(ABC):
         """A view of another library's array on a GPU."""
         raise NotImplementedError
 
+    def cast(self, array: Array, like: Array) -> Array:
+        """The array in the other's dtype, by an operation that a tracer can follow."""
+        raise NotImplementedError
+
+    def store(self, buffer: Array, values: Array, allowed: Array = None) -> None:
+        """Overwrite a module's buffer, unless the array `allowed` is given and false."""
+        raise NotImplementedError
+
     def on_device(self, device: str) -> contextlib.AbstractContextManager[Any]:
         """Make the device the current one."""
         return contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """PyTorch tensors. This module is imported when the first tensor is seen."""
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)  # `signature` says all of these, but
 HAS_GUARD = True
 _MOST_TEMPLATE = 1 << 12  # a plan may keep so many bytes, to spare each call four arguments
 _STRIDED = torch.strided
+_storage, _offset = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
+_room = torch.UntypedStorage.nbytes
 _SAME_SIZE = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
@@ -34,14 +37,6 @@ def signature(tensor: torch.Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, where, tensor.is_neg(), room
 
 
-def is_dense(x: torch.Tensor) -> bool:
-    """Contiguous, with its channels first or last."""
-    if x.layout is not _STRIDED:
-        return False
-    last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-    return x.is_contiguous() or x.is_contiguous(memory_format=last)
-
-
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test that other tensors are just like these dense ones, in a third of `signature`'s time.
 
@@ -50,17 +45,28 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     shapes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
     check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
-    needs = [(t.itemsize, t.nbytes) for t in tensors]
+    sizes = [tensor.nbytes for tensor in tensors]
 
     def holds(*others: torch.Tensor) -> bool:
         if not check(*others):
             return False
-        for tensor, (itemsize, nbytes) in zip(others, needs):  # noqa: B905 (`strict` takes 0.1 us)
-            if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + nbytes:
-                return False
-        return True
+        # A storage may have shrunk. Most tensors start where theirs does, and need no arithmetic.
+        rooms = map(_room, map(_storage, others))
+        if any(map(_offset, others)):
+            rooms = map(operator.sub, rooms, [_offset(t) * t.itemsize for t in others])
+        return all(map(operator.ge, rooms, sizes))
 
     return holds
+
+
+def is_intercepted() -> bool:
+    """Whether a transform, a mode or a tracer must see each operation. No public function says."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def require_memory(tensor: torch.Tensor, name: str) -> None:
@@ -215,6 +221,15 @@ class _Torch(Library):
             producer = torch.cuda.ExternalStream(handle, tensor.device)
             torch.cuda.current_stream(tensor.device).wait_stream(producer)
         return tensor
+
+    def cast(self, array: Array, like: Array) -> Array:
+        return array.to(like.dtype)
+
+    def store(self, buffer: Array, values: Array, allowed: Array = None) -> None:
+        # Like PyTorch, leave the version alone: a saved weight may be a view of the same memory.
+        # A tracer or a transform, though, has to see the write.
+        target = buffer if torch.compiler.is_compiling() or is_intercepted() else buffer.data
+        target.copy_(values if allowed is None else torch.where(allowed, values, buffer))
 
     def on_device(self, device: str) -> Any:
         return torch.cuda.device(device) if device.startswith("cuda") else super().on_device(device)

@@ -1,6 +1,7 @@
 """What a back end is: it loads, lists its objections to a problem, and prepares a kernel."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from bnorm.arrays.base import ITEMSIZES, Array, Library
@@ -16,20 +17,18 @@ class NotInstalledError(Exception):
 
 
 class Forward(Protocol):
-    def __call__(self, inputs: Inputs, y: Array, z: Array, stats: Array, /) -> Array:
-        """Write those of y, z and the block `stats` that are given. Returns a workspace or None."""
+    def __call__(self, inputs: Inputs, y: Array, stats: Array, /) -> Array:
+        """Write y and the block `stats`, if they are given. Returns a workspace or None."""
 
 
 class Updating(Protocol):
-    def __call__(
-        self, inputs: Inputs, y: Array, z: Array, stats: Array, moves: Running, /
-    ) -> Array:
+    def __call__(self, inputs: Inputs, y: Array, stats: Array, running: Running, /) -> Array:
         """As `Forward`, with the running update in the same launches. It skips no update."""
 
 
 class Varied(Protocol):
     def __call__(
-        self, inputs: Inputs, y: Array, z: Array, sections: Array, mask: Array, renorm: Array, /
+        self, inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array, /
     ) -> None:
         """As `Forward`, for a problem with a variation. See `sections`."""
 
@@ -44,6 +43,10 @@ class Kernel(NamedTuple):
 
     Only the function that the problem's `op` names may be called; infer is a forward. Arrays are
     dense, in one order, and of the problem's types. Those that the problem lacks are None.
+
+    `by_address` is that function again, for a whole call with no residual and no variation. It
+    takes the address of each of these that the problem has: x, dy, y or dx, the weight and the bias
+    or their gradients, mean, var, and the block of statistics.
     """
 
     forward: Forward
@@ -52,6 +55,17 @@ class Kernel(NamedTuple):
     nbytes: int = 0
     updating: Updating | None = None
     varied: Varied | None = None
+    by_address: Callable[..., None] | None = None
+
+
+class UpdateKernel(NamedTuple):
+    """A prepared update of dense running statistics, from a block of statistics.
+
+    `by_address` takes the addresses of the block, the mean, the variance and any counter.
+    """
+
+    run: Callable[[Array, Running], None]
+    by_address: Callable[..., None] | None = None
 
 
 class Support(NamedTuple):
@@ -110,3 +124,9 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         """A kernel for a problem that met no objection and is not empty."""
+
+    def prepare_update(
+        self, problem: Problem, library: Library, running: Running, count: int
+    ) -> UpdateKernel | None:
+        """A kernel for buffers like these and `count` values in a channel, if it has one."""
+        return None

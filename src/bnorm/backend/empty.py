@@ -11,7 +11,7 @@ from bnorm.definition.problem import Problem
 
 def prepare(problem: Problem, library: Library) -> Kernel:
     @np.errstate(all="ignore")
-    def forward(inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
+    def forward(inputs: Inputs, y: Array, stats: Array) -> None:
         weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
         if stats is not None:
             mean, var = (mean, var) if problem.frozen else (0.0, 0.0)
@@ -22,8 +22,8 @@ def prepare(problem: Problem, library: Library) -> Kernel:
             if target is not None and name not in problem.accumulate:
                 target[...] = 0
 
-    def varied(inputs: Inputs, y: Array, z: Array, sections: Array, *rest: Array) -> None:
+    def varied(inputs: Inputs, y: Array, sections: Array, *rest: Array) -> None:
         for start in range(0, 0 if sections is None else len(sections), statistics.SECTION):
-            forward(inputs, y, z, sections[start:])
+            forward(inputs, y, sections[start:])
 
     return Kernel(forward, backward, "none, as x is empty", varied=varied)

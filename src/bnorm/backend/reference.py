@@ -94,7 +94,6 @@ def _forward(
     library: Library,
     inputs: Inputs,
     y: Array,
-    z: Array,
     stats: Array,
     mask: Array = None,
     renorm: Array = None,
@@ -114,8 +113,6 @@ def _forward(
         if y is not None:
             _, values = normalize(x, run.stats, run.packed(residual))
             run.scatter(library.flat(y).reshape(problem.shape), activate(problem, values))
-            if z is not None:
-                run.scatter(library.flat(z).reshape(problem.shape), values)
 
 
 @np.errstate(all="ignore")

@@ -41,7 +41,6 @@ def forward(
     kernel: Kernel,
     inputs: Inputs,
     y: Array,
-    z: Array,
     stats: Array,
     variation: variations.Variation,
 ) -> None:
@@ -49,7 +48,7 @@ def forward(
     problem, flat = call.problem, call.library.flat
     mask = None if variation.mask is None else flat(variation.mask)
     if stats is None:
-        kernel.varied(inputs, y, z, None, mask, None)
+        kernel.varied(inputs, y, None, mask, None)
         return
     runs, renorm = _by_run(problem, stats), None
     _count(problem, mask, runs[:, COUNT])
@@ -57,7 +56,7 @@ def forward(
         renorm = stats[RENORM]
         for row, value in enumerate(variation.renorm):
             renorm[row] = value if isinstance(value, float) else flat(value)
-    kernel.varied(inputs, y, z, stats[HEAD:], mask, renorm)
+    kernel.varied(inputs, y, stats[HEAD:], mask, renorm)
 
     stats[:SECTION] = runs[0]
     if problem.runs > 1 or problem.renorm:

@@ -64,10 +64,8 @@ def _flat(library: Library, *given: Array) -> list[Array]:
 
 
 @np.errstate(all="ignore")
-def _forward(
-    problem: Problem, library: Library, inputs: Inputs, y: Array, z: Array, stats: Array
-) -> None:
-    x, weight, bias, mean, var, residual, y, z = _flat(library, *inputs, y, z)
+def _forward(problem: Problem, library: Library, inputs: Inputs, y: Array, stats: Array) -> None:
+    x, weight, bias, mean, var, residual, y = _flat(library, *inputs, y)
     stats = np.empty((statistics.ROWS, problem.channels)) if stats is None else stats
     channel, values = x.positions // problem.inner % problem.channels, x.values.astype(np.float64)
     if not problem.frozen:
@@ -79,14 +77,12 @@ def _forward(
     def response(x: np.ndarray, stats: np.ndarray) -> np.ndarray:
         return reference.activate(problem, reference.normalize(x, stats, None)[1])
 
-    if residual is not None or z is not None:
+    if residual is not None:
         for block in _blocks(problem):
             _, sums = reference.normalize(
                 block.read(x), stats[:, block.channels], block.read(residual)
             )
             reference.store(y[block.run], reference.activate(problem, sums), add=False)
-            if z is not None:
-                reference.store(z[block.run], sums, add=False)
         return
     # All the zeros of a channel give one value. Fill with that, then put the others right.
     y.reshape(problem.shape)[...] = response(np.zeros((1, 1, 1)), stats).astype(y.dtype)

@@ -152,9 +152,8 @@ def forward_call(
         y = _as_output(_tensor("out", out, layout, info))
     elif stage != "moments":
         y = _new_tensor("y", layout, info.dtype)
-    z = _new_tensor("z", layout, info.dtype) if stage == "apply" else None
     given = (_tensor("x", info, layout, info), *slots.values(), added)
-    return Call(problem, layout, info.library, given, (y, z))
+    return Call(problem, layout, info.library, given, (y,))
 
 
 def _gradient(name: str, given: Array, forward: Call, stage: str | None) -> Slot | None:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from bnorm import settings
-from bnorm.arrays import GUARDED, SIGNERS, Array
+from bnorm.arrays import SIGNERS, Array
+from bnorm.arrays.base import Allocator
 from bnorm.backend import sections
 from bnorm.call import check, copies, masks
 from bnorm.definition import statistics
@@ -23,9 +24,18 @@ from bnorm.errors import Error, UnsupportedError
 from bnorm.host import stacks
 
 NO_GRADIENTS = Grads()
-_stack, _shortcuts = stacks.this, cache.shortcuts
-# Makes a record from all its fields, in 0.1 us where a NamedTuple's constructor takes 0.3.
-record = tuple.__new__
+_stack = stacks.this
+
+
+class _Refusal(NamedTuple):
+    """Why no back end serves a call, which holds while `ask()` still gives `answer`."""
+
+    ask: Callable[[], Hashable]
+    answer: Hashable
+    message: str
+
+
+_refusals = cache.Table[_Refusal]()
 
 
 class Plan:
@@ -58,6 +68,19 @@ class Plan:
         self.lasts = not call.library.is_capturing(call.problem.device)
         self.used = False
 
+    @property
+    def new_y(self) -> Allocator:
+        (new_y,) = self.allocators
+        assert new_y is not None
+        return new_y
+
+
+class Origin(NamedTuple):
+    """The `config` that was in force for a forward, and the thread that it belonged to."""
+
+    settings: settings.Settings
+    thread: int
+
 
 class Tape(NamedTuple):
     """What a forward leaves for its backward, apart from tensors of x's size."""
@@ -66,38 +89,38 @@ class Tape(NamedTuple):
     backend: str | None  # None if no back end may count on its own workspace
     stats: Array
     workspace: Array = None
-    origin: tuple[settings.Settings, int] | None = None  # any `config` in force, and its thread
+    origin: Origin | None = None  # None outside any `config`
     mask: Array = None
 
 
-def origin() -> tuple[settings.Settings, int] | None:
+def origin() -> Origin | None:
     now = settings.current()
-    return None if now is settings.AT_START else (now, threading.get_ident())
+    return None if now is settings.AT_START else Origin(now, threading.get_ident())
 
 
 def as_in_forward(tape: Tape) -> contextlib.AbstractContextManager[None]:
     """PyTorch runs a GPU's backward on a thread of its own, which no `config` reaches."""
-    if tape.origin is None or not _has_moved(tape.origin):
+    if tape.origin is None or not has_moved(tape.origin):
         return contextlib.nullcontext()
-    return settings.changed(**tape.origin[0]._asdict())
+    return settings.changed(**tape.origin.settings._asdict())
 
 
-def _has_moved(origin: tuple[settings.Settings, int]) -> bool:
-    return settings.current() is settings.AT_START and origin[1] != threading.get_ident()
+def has_moved(origin: Origin) -> bool:
+    return settings.current() is settings.AT_START and origin.thread != threading.get_ident()
 
 
 def _new_plan(key: Hashable, describe: Callable[..., Call], *given: Any, strict: object) -> Plan:
     """A GPU's refusals are kept too: a module then runs PyTorch's operator, on every call."""
-    for ask, answer, message in _shortcuts.get(("refusal", key), ()):
-        if ask() == answer:
-            raise UnsupportedError(message)
+    refusal = _refusals.get(key)
+    if refusal is not None and refusal.ask() == refusal.answer:
+        raise UnsupportedError(refusal.message)
     call = describe(*given)
     try:
         plan = Plan(call, strict_backend(strict))
     except UnsupportedError as error:
         if key is not None and call.problem.device != "cpu":
             ask = call.library.conditions(call.problem.device)
-            cache.keep_shortcut(("refusal", key), (ask, ask(), str(error)))
+            _refusals.keep(key, _Refusal(ask, ask(), str(error)))
         raise
     if key is not None and plan.lasts:
         cache.keep(key, plan)
@@ -156,26 +179,26 @@ def plan_forward(
 
 def write(
     plan: Plan, inputs: Inputs, out: Array, stats: Array, extra: Running | Variation | None = None
-) -> tuple[Array, Array, Array]:
-    """Run a forward kernel. Returns y, z if the plan has it, and the kernel's workspace."""
+) -> tuple[Array, Array]:
+    """Run a forward kernel. Returns y and the kernel's workspace."""
     if _stack.is_small:
         stacks.refuse()
     if plan.direct:
-        new_y, new_z = plan.allocators
-        y, z = new_y(inputs[0]) if new_y else None, new_z(inputs[0]) if new_z else None
+        (new_y,) = plan.allocators
+        y = new_y(inputs.x) if new_y else None
     else:
-        dense, (y, z) = plan.copies.enter(inputs, (out, None))
+        dense, (y,) = plan.copies.enter(inputs, (out,))
         inputs = Inputs(*dense)
     if extra is None:
-        workspace = plan.kernel.forward(inputs, y, z, stats)
+        workspace = plan.kernel.forward(inputs, y, stats)
     elif isinstance(extra, Running):
         assert plan.kernel.updating is not None
-        workspace = plan.kernel.updating(inputs, y, z, stats, extra)
+        workspace = plan.kernel.updating(inputs, y, stats, extra)
     else:
-        workspace = sections.forward(plan.call, plan.kernel, inputs, y, z, stats, extra)
+        workspace = sections.forward(plan.call, plan.kernel, inputs, y, stats, extra)
     if not plan.direct:
-        y, z = plan.copies.leave((out, None), (y, z))
-    return y, z, workspace
+        (y,) = plan.copies.leave((out,), (y,))
+    return y, workspace
 
 
 def checked(plan: Plan, variation: Variation | None) -> Variation | None:
@@ -185,36 +208,10 @@ def checked(plan: Plan, variation: Variation | None) -> Variation | None:
     return variation._replace(mask=masks.own_copy(plan.call, variation.mask))
 
 
-def _infer_by_shortcut(inputs: Inputs, options: Options) -> Array:
-    """For a library with a guard. Describing five tensors would take half of a small call."""
-    x, weight, bias, mean, var, _ = inputs
-    key = x.is_nested or x.shape, options, settings.current()
-    for holds, plan in _shortcuts.get(key, ()):
-        if holds(x, weight, bias, mean, var) and plan.answer == plan.ask():
-            cache.count_hit()
-            plan.kernel.forward(inputs, y := plan.allocators[0](x), None, None)
-            return y
-    plan = plan_forward("infer", inputs, options)
-    if plan.direct and plan.used and len(_shortcuts.get(key, ())) < cache.SHORTCUTS:
-        holds = plan.call.library.guard(inputs[:5])
-        if holds is not None:
-            cache.keep_shortcut(key, (holds, plan))
-    return write(plan, inputs, None, None)[0]
-
-
 def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
-    x = inputs[0]
-    if _stack.is_small:
-        stacks.refuse()
-    if type(x) in GUARDED and out is None and inputs[5] is None and are_plain(options):
-        return _infer_by_shortcut(inputs, options)
-    plan = plan_forward("infer", inputs, options, out)
-    if options[4] is not None:
-        return write(plan, inputs, out, None, checked(plan, options[4]))[0]
-    if plan.direct and (new_y := plan.allocators[0]):
-        plan.kernel.forward(inputs, y := new_y(x), None, None)
-        return y
-    return write(plan, inputs, out, None)[0]
+    plan, variation = plan_forward("infer", inputs, options, out), options.variation
+    y, _ = write(plan, inputs, out, None, variation and checked(plan, variation))
+    return y
 
 
 def taped(
@@ -224,41 +221,23 @@ def taped(
     if type(extra) is Variation:
         rows, mask = call.problem.block_rows, extra.mask
     stats = call.library.block(rows, call.problem.channels, call.problem.device)
-    y, _, workspace = write(plan, inputs, out, stats, extra)
-    return y, record(Tape, (call, plan.backend, stats, workspace, origin(), mask))
+    y, workspace = write(plan, inputs, out, stats, extra)
+    return y, Tape(call, plan.backend, stats, workspace, origin(), mask)
 
 
 def forward(
     inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
 ) -> tuple[Array, Tape]:
-    plan, variation = plan_forward("forward", inputs, options, out, stage), options[4]
+    plan, variation = plan_forward("forward", inputs, options, out, stage), options.variation
     return taped(plan, inputs, out, None if variation is None else checked(plan, variation))
 
 
-def backward(
-    tape: Tape,
-    x: Array,
-    dy: Array,
-    residual: Array,
-    wanted: Wanted,
-    out: Grads = NO_GRADIENTS,
-    joined: Sums | None = None,
-    room: Grads = NO_GRADIENTS,
-) -> Grads:
-    """`room` holds arrays of bnorm's own, which may stand in for new ones, and are not checked.
-
-    Between a model's convolutions, with cold caches, the checks of `out` take 300 us.
-    """
-    signers = SIGNERS
-    forward, forward_backend, stats, workspace, began, mask = tape
-    if began is not None and _has_moved(began):
-        with as_in_forward(tape):
-            return backward(tape, x, dy, residual, wanted, out, joined, room)
-    given = record(Upstream, (x, dy, residual, stats, workspace, joined, mask))
+def plan_backward(tape: Tape, given: Upstream, wanted: Wanted, out: Grads = NO_GRADIENTS) -> Plan:
+    signers, x, dy, residual = SIGNERS, given.x, given.dy, given.residual
     try:
         key: Any = (
-            forward,
-            forward_backend,
+            tape.call,
+            tape.backend,
             signers[type(x)](x),
             signers[type(dy)](dy),
             None if residual is None else signers[type(residual)](residual),
@@ -270,25 +249,34 @@ def backward(
     except (TypeError, RuntimeError, Error):
         key = plan = None
     if plan is None or plan.answer != plan.ask():
-        arguments = forward, forward_backend, given, wanted, out
-        plan = _new_plan(key, check.backward_call, *arguments, strict=None)
+        arguments = tape.call, tape.backend, given, wanted, out
+        return _new_plan(key, check.backward_call, *arguments, strict=None)
+    return plan
 
+
+def write_gradients(plan: Plan, given: Upstream, out: Grads = NO_GRADIENTS) -> Grads:
     if _stack.is_small:
         stacks.refuse()
     if plan.direct:
-        new_x, new_weight, new_bias, new_residual = plan.allocators
-        dx, dweight, dbias, dresidual = room
-        if new_x and dx is None:
-            dx = new_x(x)
-        if new_weight and dweight is None:
-            dweight = new_weight(x)
-        if new_bias and dbias is None:
-            dbias = new_bias(x)
-        if new_residual and dresidual is None:
-            dresidual = new_residual(x)
-        grads = record(Grads, (dx, dweight, dbias, dresidual))
+        grads = Grads(*[new and new(given.x) for new in plan.allocators])
         plan.kernel.backward(given, grads)
         return grads
-    (x, dy, residual), written = plan.copies.enter(given[:3], out)
+    (x, dy, residual), written = plan.copies.enter((given.x, given.dy, given.residual), out)
     plan.kernel.backward(given._replace(x=x, dy=dy, residual=residual), Grads(*written))
     return Grads(*plan.copies.leave(out, written))
+
+
+def backward(
+    tape: Tape,
+    x: Array,
+    dy: Array,
+    residual: Array,
+    wanted: Wanted,
+    out: Grads = NO_GRADIENTS,
+    joined: Sums | None = None,
+) -> Grads:
+    if tape.origin is not None and has_moved(tape.origin):
+        with as_in_forward(tape):
+            return backward(tape, x, dy, residual, wanted, out, joined)
+    given = Upstream(x, dy, residual, tape.stats, tape.workspace, joined, tape.mask)
+    return write_gradients(plan_backward(tape, given, wanted, out), given, out)

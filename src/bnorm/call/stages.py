@@ -3,8 +3,8 @@
     forward:   moments        ->  apply
     backward:  gradient_sums  ->  input_gradient
 
-SyncBatchNorm exchanges their results with other processes. Fusion takes the moments before it knows
-what is to be applied.
+SyncBatchNorm exchanges their results with other processes, and `recompute=True` applies the
+statistics a second time.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from bnorm.call.run import Tape
 from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
 from bnorm.definition.description import Call
-from bnorm.definition.operands import Grads, Inputs, Options, Sums, Wanted
+from bnorm.definition.operands import Grads, Inputs, Options, Sums, Upstream, Wanted
 from bnorm.definition.variations import Variation
 
 _PARAMETERS = frozenset(("weight", "bias"))
@@ -28,14 +28,9 @@ def moments(inputs: Inputs, options: Options) -> Tape:
 
 
 def apply(
-    tape: Tape,
-    x: Array,
-    residual: Array,
-    activation: Activation | None,
-    keep_z: bool = False,
-    out: Array = None,
-) -> tuple[Array, Array]:
-    """y from the tape's statistics, and on request z, which is y before the activation."""
+    tape: Tape, x: Array, residual: Array, activation: Activation | None, out: Array = None
+) -> Array:
+    """Return y, from the statistics on the tape."""
     call = tape.call
     rows = call.library.rows(tape.stats)
     mean, var = rows[statistics.MEAN], rows[statistics.VAR]
@@ -43,35 +38,41 @@ def apply(
     variation = None if tape.mask is None else Variation(tape.mask)
     options = Options(call.layout.axes[0], call.problem.eps, activation, None, variation)
     with run.as_in_forward(tape):
-        plan = run.plan_forward("infer", inputs, options, out, "apply" if keep_z else None)
-    return run.write(plan, inputs, out, None, variation)[:2]
+        plan = run.plan_forward("infer", inputs, options, out)
+    y, _ = run.write(plan, inputs, out, None, variation)
+    return y
 
 
 @functools.lru_cache(maxsize=1024)
 def _followed_by(call: Call, activation: Activation | None, residual: bool) -> Call:
     problem = call.problem._replace(activation=activation, residual=residual, stage=None)
-    added = call.inputs[0] if residual else None
-    return dataclasses.replace(call, problem=problem, inputs=(*call.inputs[:-1], added))
+    slots = Inputs(*call.inputs)
+    inputs = slots._replace(residual=slots.x if residual else None)
+    return dataclasses.replace(call, problem=problem, inputs=tuple(inputs))
 
 
-def followed_by(tape: Tape, activation: Activation | None, residual: bool) -> Tape:
-    """The tape that a whole forward with this activation and residual would have left."""
-    problem = tape.call.problem
-    if problem.activation == activation and problem.residual == residual:
+def followed_by(tape: Tape, activation: Activation | None, residual: bool = False) -> Tape:
+    """Return the tape that its forward would have left with this activation and residual added."""
+    if activation is None and not residual:
         return tape
-    return Tape(_followed_by(tape.call, activation, residual), None, tape.stats, None, *tape[4:])
+    call = _followed_by(tape.call, activation, residual)
+    return tape._replace(call=call, backend=None, workspace=None)
 
 
 def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool) -> Array:
     """A block with the sums of g and of g * xhat, which are the gradients of bias and weight."""
     library, problem = tape.call.library, tape.call.problem
     block = library.block(2, problem.channels, problem.device)
-    rows = library.rows(block)
-    wanted, room = Wanted(_PARAMETERS, gated=gated, stage="sums"), Grads(None, rows[1], rows[0])
-    sums = run.backward(tape, x, dy, residual, wanted, room=room)
-    if sums.bias is not rows[0]:
-        library.copy(rows[0], sums.bias)
-        library.copy(rows[1], sums.weight)
+    of_g, of_product = library.rows(block)
+    given = Upstream(x, dy, residual, tape.stats, tape.workspace, None, tape.mask)
+    with run.as_in_forward(tape):
+        plan = run.plan_backward(tape, given, Wanted(_PARAMETERS, gated=gated, stage="sums"))
+    if plan.direct:  # The kernel can write into the block, which saves a GPU two launches.
+        plan.kernel.backward(given, Grads(weight=of_product, bias=of_g))
+    else:
+        sums = run.write_gradients(plan, given)
+        library.copy(of_g, sums.bias)
+        library.copy(of_product, sums.weight)
     return block
 
 

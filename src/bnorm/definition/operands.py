@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from bnorm.arrays.base import Array
+from bnorm.definition import running
 from bnorm.definition.activations import Spelled
+from bnorm.definition.conventions import Convention
 from bnorm.definition.layout import Axis
 from bnorm.definition.variations import Variation
 
@@ -53,15 +55,21 @@ class Sums(NamedTuple):
 
 
 class Running(NamedTuple):
-    """Dense running statistics, for a kernel that moves them itself."""
+    """The running statistics of a call that uses its batch's own, and the rule for their update."""
 
-    mean: Array
-    var: Array
-    counter: Array  # int64, or None
-    dtype: str
-    share: float | None  # None for a plain average, by the counter
-    unbiased: bool
+    rule: Convention
+    mean: Array = None  # None if there is nothing to update
+    var: Array = None
+    counter: Array = None
+    momentum: float | None = 0.0
     skip_nonfinite: bool = False
+
+    @property
+    def factor(self) -> float | None:
+        """The weight that the newest batch gets, or None for a plain average by the counter."""
+        if self.momentum is None:
+            return 0.0 if self.counter is None else None  # PyTorch's rule without a counter is 0.
+        return running.factor(self.rule, self.momentum, None)
 
 
 class Wanted(NamedTuple):

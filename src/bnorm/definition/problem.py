@@ -36,8 +36,8 @@ class Problem(NamedTuple):
     mean: str | None = None
     var: str | None = None
 
-    # A stage alone (see `bnorm.call.stages`). "moments" writes no y, "apply" writes z beside y, and
-    # "input" is a backward that is given the sums of g and of g * xhat.
+    # A stage alone (see `bnorm.call.stages`). "moments" writes no y, and "input" is a backward that
+    # is given the sums of g and of g * xhat.
     stage: str | None = None
 
     # Backward only.

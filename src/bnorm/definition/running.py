@@ -9,8 +9,8 @@ from bnorm.definition.conventions import Convention
 from bnorm.errors import BadValueError
 
 
-def share(rule: Convention, momentum: float | None, updates_so_far: Any) -> Any:
-    """The weight of the newest batch. No momentum means a plain average."""
+def factor(rule: Convention, momentum: float | None, updates_so_far: Any) -> Any:
+    """The weight that the newest batch gets. No momentum means a plain average."""
     if momentum is None:
         return 1 / (updates_so_far + 1)
     return momentum if rule.momentum_weights_batch else 1 - momentum
@@ -28,8 +28,8 @@ def correction(rule: Convention, count: int) -> float:
     return count / (count - 1)
 
 
-def moved(
-    old_mean: Any, old_var: Any, mean: Any, var: Any, share: Any, correction: Any
+def updated(
+    old_mean: Any, old_var: Any, mean: Any, var: Any, factor: Any, correction: Any
 ) -> tuple[Any, Any]:
-    keep = 1 - share
-    return old_mean * keep + mean * share, old_var * keep + var * correction * share
+    keep = 1 - factor
+    return old_mean * keep + mean * factor, old_var * keep + var * correction * factor

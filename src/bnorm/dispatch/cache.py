@@ -1,20 +1,34 @@
-"""The bounded cache of prepared calls."""
+"""The bounded cache of prepared calls, and the tables that are cleared with it."""
 
 import os
 import sys
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from bnorm.host import process
 
 # A network has some hundred distinct calls. A plan takes a few kilobytes.
 CAPACITY = 1024
-SHORTCUTS = 4  # under one key
+
+Value = TypeVar("Value")
 
 _plans: dict[Hashable, Any] = {}
-shortcuts: dict[Hashable, tuple[Any, ...]] = {}  # quicker ways to some of them
+_tables: list[dict[Hashable, Any]] = [_plans]
 _lock = process.Lock()
 _hits = _misses = 0
+
+
+class Table(dict[Hashable, Value]):
+    """Things that were derived from plans, and so must be forgotten when those are."""
+
+    def __init__(self) -> None:
+        _tables.append(self)
+
+    def keep(self, key: Hashable, value: Value) -> Value:
+        if len(self) >= CAPACITY:
+            self.clear()
+        self[key] = value
+        return value
 
 
 class CacheInfo(NamedTuple):
@@ -49,14 +63,6 @@ def keep(key: Hashable, plan: Any) -> None:
         _plans[key] = plan
 
 
-def keep_shortcut(key: Hashable, shortcut: Any) -> None:
-    """A few may share a key, which need not say everything, since each has a guard."""
-    with _lock:
-        if len(shortcuts) >= CAPACITY:
-            shortcuts.clear()
-        shortcuts[key] = (*shortcuts.get(key, ()), shortcut)
-
-
 def count_hit() -> None:
     global _hits
     _hits += 1
@@ -65,14 +71,14 @@ def count_hit() -> None:
 def clear() -> None:
     """Forget every plan, because something that decisions depend on has changed."""
     with _lock:
-        _plans.clear()
-        shortcuts.clear()
+        for table in _tables:
+            table.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    # A vendor's kernel may be bound to threads that the child does not have.
-    os.register_at_fork(after_in_child=_plans.clear)
-    os.register_at_fork(after_in_child=shortcuts.clear)
+    # A vendor's kernel may be bound to threads that the child does not have. The lock was made
+    # first, so the child has opened it by the time that this runs.
+    os.register_at_fork(after_in_child=clear)
 
 
 def _size(value: object) -> int:

@@ -71,7 +71,7 @@ class Trial:
         self, inputs: list[Array], out: dict[str, Array], forward: Kernel, backward: Kernel | None
     ) -> None:
         x, *_, residual, dy = inputs
-        workspace = forward.forward(Inputs(*inputs[:-1]), out["y"], None, out.get("stats"))
+        workspace = forward.forward(Inputs(*inputs[:-1]), out["y"], out.get("stats"))
         if backward is not None:
             residual = residual if self.problem.activation else None
             given = Upstream(x, dy, residual, out["stats"], workspace)

@@ -66,7 +66,7 @@ def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
     rule = conventions.named(layer.convention)
     count = int(variation.mask.sum()) if variation and mask is not None else call.problem.count
     correction = running.correction(rule, count)
-    share = running.share(
+    factor = running.factor(
         rule, conventions.check_momentum(layer.momentum), layer.num_batches_tracked
     )
 
@@ -78,8 +78,8 @@ def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
             np.float64, layer._pending or (layer.running_mean, layer.running_var)
         )
         with np.errstate(all="ignore"):
-            new = running.moved(
-                old_mean, old_var, np.asarray(mean), np.asarray(var), share, correction
+            new = running.updated(
+                old_mean, old_var, np.asarray(mean), np.asarray(var), factor, correction
             )
         if layer.deferred:
             layer._pending = new

@@ -7,14 +7,25 @@ except ModuleNotFoundError as error:
         "bnorm.torch needs PyTorch; install bnorm's torch extra", name="torch"
     ) from error
 
-from bnorm.torch.comparison import compare
+from bnorm.torch import migration
 from bnorm.torch.conversion import convert, fuse, revert
-from bnorm.torch.folding import fold
-from bnorm.torch.functional import batch_norm
-from bnorm.torch.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
-from bnorm.torch.porting import from_layer
-from bnorm.torch.recalibration import recalibrate
-from bnorm.torch.reporting import report
+from bnorm.torch.layers.base import forward_with_options
+from bnorm.torch.layers.functional import batch_norm
+from bnorm.torch.layers.modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    SyncBatchNorm,
+    SyncBatchNorm1d,
+    SyncBatchNorm2d,
+    SyncBatchNorm3d,
+)
+from bnorm.torch.layers.subclasses import new_adopted
+from bnorm.torch.tools.comparison import compare
+from bnorm.torch.tools.folding import fold
+from bnorm.torch.tools.porting import from_layer
+from bnorm.torch.tools.recalibration import recalibrate
+from bnorm.torch.tools.reporting import report
 
 __all__ = [
     "BatchNorm1d",
@@ -31,3 +42,13 @@ __all__ = [
     "report",
     "revert",
 ]
+
+# These are all that a pickled model can name. It finds them here, wherever their code may move.
+for _pickled in (
+    *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
+    *(SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d),
+    *(forward_with_options, new_adopted),
+):
+    _pickled.__module__ = __name__
+
+migration.install()

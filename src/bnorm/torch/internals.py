@@ -1,27 +1,79 @@
 """Every private name of PyTorch's that the adapter uses, and why. Run with 2.11 to 2.14."""
 
 import contextlib
+import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._guards import CompileContext
 from torch.autograd import forward_ad, profiler
+from torch.autograd.graph import Node
 from torch.nn.modules import batchnorm
-from torch.utils import _python_dispatch, _pytree
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device, _python_dispatch, _pytree
 
-from bnorm.arrays.torch_tensors import users_of
+from bnorm.arrays.torch_tensors import is_intercepted as is_intercepted
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Modules
 
 # The base of every BatchNorm module, whatever its rank.
 BatchNormBase = batchnorm._BatchNorm
 
-# Whether something must see each operation, which a kernel on raw memory would hide from it. There
-# is no public way to ask.
+# A module's tables. `Module.__getattr__` takes a microsecond to look up each entry.
+parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+
+
+def check_rank(module: BatchNormBase, x: Tensor) -> None:
+    module._check_input_dim(x)
+
+
+def accept_any_rank(module: nn.Module) -> None:
+    vars(module)["_check_input_dim"] = lambda x: None
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def remove_forward_hooks(module: nn.Module, *functions: object) -> list[object]:
+    """Remove these hooks, or all if none is named, and return those that were there.
+
+    A handle does not survive a copy, so a hook can be found again only in these tables.
+    """
+    removed: list[object] = []
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in hooks.items() if not functions or hook in functions]:
+            removed.append(hooks.pop(key))
+            module._forward_hooks_always_called.pop(key, None)
+    return removed
+
+
+def quantization_fusers() -> dict[tuple[type, ...], Any]:
+    """Return the table in which `fuse_modules` finds its methods, by exact type."""
+    from torch.ao.quantization import fuser_method_mappings
+
+    return fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+
+
+# Things that must see each operation, which a kernel on raw memory would hide from them. There is
+# no public way to ask for any of these.
+
 transforms_active = torch._C._are_functorch_transforms_active
 dispatch_modes = torch._C._len_torch_dispatch_stack
-is_batched = torch._C._functorch.is_legacy_batchedtensor
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+
+
+class OwnMode(TorchFunctionMode):
+    """A function mode of bnorm's, from which a kernel has nothing to hide."""
 
 
 def is_jit_tracing() -> bool:
@@ -32,13 +84,10 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_intercepted() -> bool:
-    return bool(
-        transforms_active()
-        or dispatch_modes()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
+def has_foreign_function_mode() -> bool:
+    """A default device is a function mode too, but it acts on constructors alone."""
+    modes = torch.overrides._get_current_function_mode_stack() if _has_function_modes() else ()
+    return not all(isinstance(mode, OwnMode | _device.DeviceContext) for mode in modes)
 
 
 def is_profiling() -> bool:
@@ -46,34 +95,18 @@ def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 
 
-# The backward pass that is running, or -1. It tells one pass from the next, and shows that a
-# forward is checkpointing's second.
-backward_pass = torch._C._current_graph_task_id
-
-# Not None while the compiler is at work. `is_compiling` says so only from 2.13 on.
-compilation = CompileContext.try_get
-
-# What any tensor subclass needs, to run an operation without being asked about it again.
-without_subclasses = torch._C.DisableTorchFunctionSubclass
-without_dispatch = torch._C._DisableTorchDispatch
-subclasses_are_asked = torch._C._is_torch_function_enabled
-NOT_ASKED = torch._C._disabled_torch_function_impl
-map_only = _pytree.tree_map_only
-leaves = _pytree.tree_leaves
-
-# Its home is private, and it is the rule by which PyTorch's BatchNorm lays out its result.
-suggested_format = torch._prims_common.suggest_memory_format
-
-# timm's layers check their input with it.
-ASSERT = torch._assert
-
-# Where `torch.nn.functional` finds functions that `torch` does not export.
-NN_FUNCTIONS = torch._C._nn
+def is_observed() -> bool:
+    """Whether anything at all looks at the operations that run, the profiler included."""
+    return (
+        is_intercepted()
+        or profiler._is_profiler_enabled
+        or (_has_function_modes() and has_foreign_function_mode())
+    )
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """To finish work that began before a transform or a mode was entered."""
+    """Hide bnorm's own work from every transform, dispatch mode and subclass."""
     with (
         torch._C._DisableFuncTorch(),
         _python_dispatch._disable_current_modes(),
@@ -84,96 +117,137 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+# The compiler
+
+# It is not None while the compiler inspects its inputs. `is_compiling` says so only from 2.13 on.
+compilation = CompileContext.try_get
+
+
+def after_each_compilation(callback: Callable[[object], None]) -> None:
+    """Call this only while the compiler is at work. It forgets its callbacks when it is reset."""
+    handler = torch._dynamo.callback_handler
+    if callback not in handler.end_callbacks:
+        handler.register_end_callback(callback)
+
+
+def in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
+
+
+def outside_compiler(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """As `torch.compiler.disable`, which would import Dynamo at once, for two seconds."""
+    return torch._disable_dynamo(function)
+
+
+# Tensors
+
+# A tensor subclass needs this to run an operation without being asked about it again.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+map_only = _pytree.tree_map_only
+leaves = _pytree.tree_leaves
+
+# It is the rule by which PyTorch's BatchNorm lays out its result.
+suggested_format = torch._prims_common.suggest_memory_format
+
+# timm's layers check their input with it.
+ASSERT = torch._assert
+
+# `torch.nn.functional` finds here the functions that `torch` does not export.
+NN_FUNCTIONS = torch._C._nn
+
 # The count of a tensor's writes in place, by which autograd itself notices them.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
+# All that can change about a tensor's values, or about its place in the graph.
+stamp: Callable[[object], object] = operator.attrgetter("_version", "grad_fn", "requires_grad")
 
-def without_memory(kind: type, like: Tensor) -> Any:
-    """A tensor that has only a description. C++ that asks for its address gets an error."""
-    tensor: Tensor = Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), None, None, like.dtype, torch.strided, like.device
-    )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
+# It is (0, node, None, False) for a node's result that nobody has changed or hooked.
+history: Callable[[Tensor], object] = operator.attrgetter(
+    "_version", "grad_fn", "_backward_hooks", "retains_grad"
+)
 
-
-def current_stream(device: int) -> Hashable:
-    """`torch.cuda.current_stream` is this, and several microseconds of checks."""
-    return torch._C._cuda_getCurrentStream(device)
+# FSDP and the compiler read these properties, which reveal no value.
+PRIVATE_METADATA = ("_base", "_version")
 
 
-def as_stream(found: Any) -> Any:
-    return torch.cuda.Stream(stream_id=found[0], device_index=found[1], device_type=found[2])
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    """A subclass that overrides nothing has inherited this very function."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def has_own_memory(tensor: Tensor) -> bool:
-    """Not a wrapper subclass. One that overrides nothing has inherited this very function."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+def has_memory(tensor: Tensor) -> bool:
+    """A batched gradient has none, nor has a lazy zero, or a tensor that outlived a transform."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
-def saved_tensor_hooks() -> Any:
-    """The innermost pair, or None. A pair within it hides it, and so must call it."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+def current_stream(tensor: Tensor) -> Hashable:
+    """As `torch.cuda.current_stream`, without its microseconds of checks. None on the CPU."""
+    return None if tensor.is_cpu else torch._C._cuda_getCurrentStream(tensor.get_device())
 
 
-def holders(tensor: Tensor) -> int:
-    """Its Python object, and each view, saved variable and running operation that refers to it."""
-    return tensor._use_count()  # type: ignore[attr-defined]
+# Autograd
+
+# The backward pass that is running, or -1. A forward inside one is checkpointing's second.
+backward_pass = torch._C._current_graph_task_id
+
+# The innermost pair of saved-tensor hooks, or None.
+saved_tensor_hooks: Callable[[], tuple[Callable[[Tensor], object], Callable[[object], Tensor]]] = (
+    functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+)
 
 
-def owns_its_memory(tensor: Tensor) -> bool:
-    """Nothing else lies in its storage, and no hook waits for its gradient."""
-    storage = tensor.untyped_storage()
-    return (
-        users_of(storage) == 1
-        and storage.resizable()  # NumPy's memory is not, nor memory that NumPy has seen
-        and not (tensor._backward_hooks or tensor.retains_grad)
-    )
+def is_newest(node: Any) -> bool:
+    """Whether this thread has added no node to any graph since this one."""
+    return node._sequence_nr() + 1 == torch.autograd._get_sequence_nr()
 
 
-# `torch.utils.swap_tensors` is this and ten microseconds of checks.
-exchange = torch._C._swap_tensor_impl
+def node_class(function: type[torch.autograd.Function]) -> Any:
+    """Return the class of the function's nodes, which are also its contexts."""
+    return function._backward_cls
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply`, less what it does on every call for transforms, which never come here."""
-    # The node's own `apply` looks up which of `backward` and `vjp` to call, each time.
-    function._backward_cls.apply = function.backward
-    return super(torch.autograd.Function, function).apply
+# The methods of that class that `fusion.nodes` overrides.
+_FunctionBase: Any = torch._C._FunctionBase
+all_edges, register_hook = _FunctionBase.next_functions.__get__, _FunctionBase.register_hook
 
 
-def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its parameters and buffers. `Module.__getattr__` takes a microsecond for each."""
-    return module._parameters, module._buffers
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """Return `function.apply`, less what it does for transforms, which never come here."""
+    # The node's own `apply` would look up which of `backward` and `vjp` to call, each time.
+    node_class(function).apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+class SavedTensor(Protocol):
+    """Autograd's own record of a tensor that a node saved."""
+
+    data: object  # The tensor, or what a hook packed, or None once it has been freed.
+    unpack_hook: object
+
+    def register_hooks(
+        self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
+    ) -> None: ...
 
 
-def remove_hooks(module: nn.Module, *functions: Any) -> None:
-    """A handle does not survive a copy, so a hook can be found again only here."""
-    for hooks in module._forward_pre_hooks, module._forward_hooks:
-        for key in [key for key, hook in hooks.items() if hook in functions]:
-            del hooks[key]
-            module._forward_hooks_always_called.pop(key, None)
+@functools.cache
+def saved_names(kind: type) -> list[str]:
+    """Return the names under which nodes of this class save tensors, such as "self"."""
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved")]
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def saved_under(node: Node, name: str) -> tuple[SavedTensor, ...]:
+    try:
+        found = getattr(node, f"_raw_saved_{name}")
+    except RuntimeError:  # An earlier backward pass has freed them.
+        return ()
+    return tuple(found) if isinstance(found, tuple | list) else (found,)
 
 
-def drop_hooks(module: nn.Module) -> None:
-    module._forward_hooks.clear()
-    module._forward_pre_hooks.clear()
-
-
-def check_rank(module: BatchNormBase, x: Tensor) -> None:
-    module._check_input_dim(x)
-
-
-def quantization_fusers() -> dict[tuple[type, ...], Any]:
-    """`fuse_modules` finds its methods here, by exact type."""
-    from torch.ao.quantization import fuser_method_mappings
-
-    return fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+def can_unpack(node: Node, name: str) -> bool:
+    """It cannot if the tensor was changed in place after the node saved it."""
+    try:
+        getattr(node, "saved_tensors" if hasattr(node, "needs_input_grad") else f"_saved_{name}")
+    except RuntimeError:
+        return False
+    return True

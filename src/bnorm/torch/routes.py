@@ -1,202 +1,207 @@
-"""Which way a call goes: to the kernels, through the registered operator, or by PyTorch's own."""
+"""Which way a call goes. `repeat` serves a call like an earlier one, and `normalize` any call."""
 
+import contextlib
+import enum
 import functools
-from typing import Any
+from collections.abc import Hashable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm import settings
-from bnorm.call import check
-from bnorm.call.run import record
-from bnorm.definition import activations, running
-from bnorm.definition.operands import Inputs, Options
-from bnorm.definition.variations import Variation
-from bnorm.errors import BadShapeError, BadValueError, UnsupportedError
-from bnorm.torch import composite, contest, eager, gpu, groups, internals, library, repeats, sync
-from bnorm.torch.batches import Batch, channels_of
-from bnorm.torch.fusion import pending
-from bnorm.torch.fusion.habits import Habit
+from bnorm.call import step
+from bnorm.call.step import Arrays
+from bnorm.errors import BadShapeError, BadTypeError, UnsupportedError
+from bnorm.torch import internals
+from bnorm.torch.fusion import first_use, records, tensors
+from bnorm.torch.fusion.records import Record
+from bnorm.torch.ops import (
+    composite,
+    contest,
+    eager,
+    groups,
+    indirect,
+    library,
+    saving,
+    stock,
+    sync,
+)
+from bnorm.torch.ops.request import Key, Request, channels_of, check_running, check_stored
 
-KERNELS, OPERATOR, FORMULAS, STOCK = "kernels", "operator", "formulas", "stock"
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
-_is_compiling = torch.compiler.is_compiling
-
-
-def _is_foreign(value: Any) -> bool:
-    """A subclass that asks to see what is done to it."""
-    if type(value) in _PLAIN or not isinstance(value, Tensor):
-        return False
-    return not internals.has_own_memory(value) or torch.overrides.has_torch_function_unary(value)
-
-
-def _choose(inputs: Inputs, is_fused: bool) -> str:
-    x = inputs.x
-    if internals.transforms_active() or internals.in_forward_mode():
-        return FORMULAS
-    if not (x.is_cpu or x.is_cuda):
-        return STOCK
-    if _is_compiling():
-        if torch.compiler.is_exporting():
-            return STOCK if torch.onnx.is_in_onnx_export() else OPERATOR
-        # The compiler merges its own BatchNorm with what follows, and cannot do that with ours.
-        return STOCK if is_fused else OPERATOR
-    if internals.is_jit_tracing() or x.is_mkldnn or any(map(_is_foreign, inputs)):
-        return STOCK
-    return OPERATOR if internals.dispatch_modes() else KERNELS
+_PLAIN = (Tensor, torch.nn.Parameter)
+_WATCHED = "a transform, a tracer, a mode, a subclass or the device needs PyTorch's own operations"
+_SLOWER = "PyTorch's own operator was faster when autotuning timed it"
+_UNSERVED = "no back end serves its device and type"
 
 
-def _as_pytorch_would(inputs: Inputs, options: Options, batch: Batch | None) -> Tensor | None:
-    """The very call that a stock module makes, if that means the same."""
-    x, weight, bias, mean, var, residual = inputs
-    if options.axis != 1 or options.variation is not None:
+class Route(enum.Enum):
+    KERNELS = enum.auto()
+    OPERATOR = enum.auto()  # The kernels, as `torch.ops.bnorm.batch_norm`.
+    FORMULAS = enum.auto()
+    STOCK = enum.auto()
+    SYNC_FORMULAS = enum.auto()
+
+
+def repeat(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tensor | None:
+    """Return the result if `normalize` has kept a step for a request with this key, else None."""
+    if internals.is_observed():
         return None
-    if batch is None:
-        z = F.batch_norm(x, mean, var, weight, bias, False, 0.0, options.eps)
-    elif batch.rule.name == "torch" and batch.momentum is not None and not batch.skip_nonfinite:
-        share = running.share(batch.rule, batch.momentum, None)
-        z = F.batch_norm(x, batch.mean, batch.var, weight, bias, True, share, options.eps)
-        if batch.counter is not None:
-            batch.counter.add_(1)
-    else:
+    has_gradients = torch.is_grad_enabled()
+    found = step.find(arrays, (conditions, has_gradients))
+    if found is None:
         return None
-    return composite.finish(z, residual, options.activation)
+    x, weight, bias, _, _, _ = arrays
+    if found.is_inference:
+        return found.infer(x, arrays)
+    if has_gradients and record is not None and record["recompute"]:
+        return None
+    z, tape = found.forward(x, arrays)
+    if not has_gradients:
+        return z
+    z = eager.attach(x, weight, bias, None, (z, found, tape))
+    return z if record is None else first_use.watch(z, x, weight, bias, record)
 
 
-def _indirectly(route: str, inputs: Inputs, options: Options, batch: Batch | None) -> Tensor:
-    x = inputs.x
-    activations.parse(options.activation)
-    options = options._replace(eps=check.check_eps(options.eps, frozen=batch is None))
-    if route == STOCK and (y := _as_pytorch_would(inputs, options, batch)) is not None:
-        return y
-    channels = channels_of(x, options.axis)
-    for name, tensor in zip(("weight", "bias", "mean", "var"), inputs[1:5], strict=True):
-        if tensor is not None and tensor.shape != (channels,):
-            raise BadShapeError(f"{name} has shape {tuple(tensor.shape)}; it must be ({channels},)")
-    count = 0 if batch is None else batch.count(x, options.axis)
-    mask = None if options.variation is None else options.variation.mask
-    correction = 1.0 if batch is None or mask is not None else running.correction(batch.rule, count)
-    stats: Any
-    if route == OPERATOR:
-        y, stats = library.normalize(inputs, options)
-    else:
-        by_formulas = route == FORMULAS or options.variation is not None
-        y, *stats = (composite.forward if by_formulas else composite.stock)(inputs, options)
-    if batch is not None and mask is not None:
-        batch.update_for(stats, mask.sum().to(stats[0].dtype))
-    elif batch is not None and count > 0:
-        batch.update(stats, correction)
-    return y
-
-
-def _directly(inputs: Inputs, options: Options, batch: Batch | None, habit: Habit | None) -> Tensor:
-    if batch is not None and batch.synchronized and not gpu.can_stage(inputs, options):
-        if habit is not None:
-            habit.begin(pending.NO_STAGES)
-        return sync.by_formulas(inputs, options, batch)
-    try:
-        if habit is None:
-            return eager.forward(inputs, options, batch)
-        return pending.normalize(inputs, options, batch, habit)
-    except UnsupportedError:
-        if inputs.x.is_cpu or (batch is not None and batch.synchronized):
-            raise
-    return _indirectly(STOCK, inputs, options, batch)
-
-
-# A compiler cannot follow the collectives' waits, and the result is plain, since it goes on there.
-_outside_compiler = torch.compiler.disable(_directly)
-
-
-def _check_variation(x: Tensor, axis: Any, variation: Variation, batch: Batch | None) -> None:
-    channels_of(x, axis)
-    groups.check(x, axis, variation)
-    if batch is not None and batch.synchronized and (variation.ghost or variation.renorm):
-        raise UnsupportedError("SyncBatchNorm cannot have ghost batches or renormalization")
-
-
-def _has_lost(inputs: Inputs, options: Options, batch: Batch | None, habit: Habit | None) -> bool:
-    """Whether PyTorch's operator measures faster. A layer that may fuse is timed with ReLU."""
-    x, residual = inputs.x, inputs.residual
-    if (batch is not None and batch.synchronized) or composite.adds_apart(x, residual):
+def is_foreign(value: object) -> bool:
+    """Whether it is a tensor that the kernels cannot read, or that asks to see each operation."""
+    if not isinstance(value, Tensor):
         return False
-    if options.variation is not None:
-        return False
-    if x.layout != torch.strided or _choose(inputs, is_fused=False) != KERNELS:
-        return False
-    if habit is not None and options.activation is None:
-        options = options._replace(activation="relu")
-    stock = functools.partial(_indirectly, STOCK)
-    if not contest.why_stock(inputs, options, batch, normalize, stock):
-        return False
-    if habit is not None:
-        habit.begin("PyTorch's own operator was faster when autotuning timed it")
-    return True
-
-
-def normalize(
-    inputs: Inputs, options: Options, batch: Batch | None, habit: Habit | None = None
-) -> Tensor:
-    """With the inputs' mean and variance if `batch` is None. With a `habit`, y may fuse."""
-    x, weight, _, mean, var, residual = inputs
-    is_compiling = _is_compiling()
-    is_plain = type(x) is Tensor and type(weight) in _PLAIN and type(residual) in _PLAIN
-    if options[4] is not None:
-        _check_variation(x, options.axis, options[4], batch)
-    may_repeat = is_plain and not is_compiling and residual is None and options[4] is None
-    if not (is_plain or is_compiling):
-        inputs = Inputs._make(map(pending.plain, inputs))
-    if (
-        not is_compiling
-        and settings.current().autotune
-        and _has_lost(inputs, options, batch, habit)
+    if type(value) not in _PLAIN and (
+        internals.is_wrapper_subclass(value) or torch.overrides.has_torch_function_unary(value)
     ):
-        return _indirectly(STOCK, inputs, options, batch)
-    if may_repeat and batch is not None:
-        repeat = repeats.find(inputs, options, batch)
-        if repeat is not None and not (internals.is_intercepted() or internals.is_profiling()):
-            batch = record(Batch, (*batch[:-1], repeat))
-            if habit is None:
-                return eager.forward(inputs, options, batch)
-            return pending.normalize(inputs, options, batch, habit)
-    if residual is not None and composite.adds_apart(x, residual):
-        z = normalize(inputs._replace(residual=None), options._replace(activation=None), batch)
-        return composite.finish(z, composite.masked(residual, options), options.activation)
-    if batch is None:
-        if mean is None or var is None:
-            raise BadShapeError("running_mean and running_var must both be given outside training")
-        if (mean.requires_grad or var.requires_grad) and torch.is_grad_enabled():
-            raise BadValueError("running_mean and running_var cannot have gradients; detach them")
-    elif batch.synchronized and is_compiling:
-        return _outside_compiler(inputs, options, batch, None)
-
-    is_usual = is_plain and not is_compiling and (x.is_cpu or x.is_cuda)
-    if not is_usual or x.is_mkldnn or internals.is_intercepted():
-        route = _choose(
-            inputs, habit is not None and options.activation is None and options.variation is None
-        )
-        if route != KERNELS:
-            if habit is not None and not is_compiling:
-                habit.begin(
-                    "a transform, a tracer, a subclass or the device needs plain operations"
-                )
-            if batch is not None and batch.synchronized:
-                return _directly(inputs, options, batch, None)
-            return _indirectly(route, inputs, options, batch)
-    if internals.is_profiling():
-        with torch.profiler.record_function("bnorm::batch_norm"):
-            return _directly(inputs, options, batch, habit)
-    y = _directly(inputs, options, batch, habit)
-    if may_repeat and is_usual and batch is not None:
-        repeats.remember(inputs, options, batch)
-    return y
+        return True
+    return value.is_mkldnn or (value.layout == torch.strided and not internals.has_memory(value))
 
 
-def in_stock_order(x: Tensor) -> Tensor:
-    """x in the order of memory that PyTorch's BatchNorm gives its result."""
-    if x.layout != torch.strided or x.is_contiguous():
-        return x
-    if x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last):
-        return x
-    return x.contiguous(memory_format=internals.suggested_format(x))
+def _is_slower_than_stock(request: Request, is_fused: bool) -> bool:
+    """Whether autotuning prefers PyTorch's operator. A layer that may fuse is timed with ReLU."""
+    options = request.options
+    if options.variation is not None or request.inputs.x.layout != torch.strided:
+        return False
+    if is_fused and options.activation is None:
+        request = request._replace(options=options._replace(activation="relu"))
+    return contest.is_won_by_stock(request)
+
+
+def _choose(request: Request, is_fused: bool) -> tuple[Route, str]:
+    """Return the route, and what `report` says if it is not the kernels."""
+    x, options = request.inputs.x, request.options
+    if request.peers is not None:
+        return Route.KERNELS if sync.can_stage(request) else Route.SYNC_FORMULAS, _UNSERVED
+    # Whatever looks into a fused model finds the stock model. The compiler also merges PyTorch's
+    # operator with what follows, which it cannot do with ours.
+    passes_for_stock = is_fused and options.activation is None and options.variation is None
+    if internals.transforms_active() or internals.in_forward_mode():
+        is_stock = passes_for_stock and stock.can_call(request)
+        return Route.STOCK if is_stock else Route.FORMULAS, _WATCHED
+    if not (x.is_cpu or x.is_cuda):
+        return Route.STOCK, _WATCHED
+    if torch.compiler.is_compiling():
+        is_exporting = torch.compiler.is_exporting()
+        is_stock = torch.onnx.is_in_onnx_export() if is_exporting else passes_for_stock
+        return Route.STOCK if is_stock else Route.OPERATOR, _WATCHED
+    if internals.is_jit_tracing() or any(map(is_foreign, request.inputs)):
+        return Route.STOCK, _WATCHED
+    if internals.dispatch_modes():
+        return Route.STOCK if passes_for_stock else Route.OPERATOR, _WATCHED
+    if passes_for_stock and internals.has_foreign_function_mode():
+        return Route.STOCK, _WATCHED
+    if settings.current().autotune and _is_slower_than_stock(request, is_fused):
+        return Route.STOCK, _SLOWER
+    return Route.KERNELS, ""
+
+
+def _check(request: Request) -> None:
+    inputs, options = request.inputs, request.options
+    if options.variation is not None:
+        channels_of(inputs.x, options.axis)
+        assert isinstance(options.axis, int)
+        groups.check(inputs.x, options.axis, options.variation)
+        if request.peers is not None and (options.variation.ghost or options.variation.renorm):
+            raise UnsupportedError("SyncBatchNorm cannot have ghost batches or renormalization")
+    if request.running is None:
+        check_stored(inputs)
+    else:
+        check_running(request.running, inputs.x, options.axis)
+
+
+def _in_stock_order(request: Request) -> Request:
+    if not request.is_twin:
+        return request
+    return request._replace(inputs=request.inputs._replace(x=stock.in_its_order(request.inputs.x)))
+
+
+def _on_kernels(request: Request, record: Record | None) -> Tensor:
+    request = _in_stock_order(request)
+    if request.key is not None:  # As in `repeat`.
+        conditions = request.key.conditions, torch.is_grad_enabled()
+        request = request._replace(key=Key(request.key.arrays, conditions))
+    with contextlib.ExitStack() as stack:
+        if internals.is_profiling():
+            stack.enter_context(torch.profiler.record_function("bnorm::batch_norm"))
+        if record is not None and record["recompute"] and request.needs_gradient:
+            # A buffer that waits to be reused is memory too.
+            stack.enter_context(settings.changed(reuse_mb=0))
+        z = eager.forward(request)
+    if record is None:
+        return z
+    x, weight, bias, _, _, residual = request.inputs
+    is_plain = residual is None and request.options.variation is None
+    return first_use.watch(z, x, weight, bias, record, is_plain)
+
+
+def _in_operations(route: Route, request: Request) -> Tensor:
+    match route:
+        case Route.STOCK:
+            return indirect.by_stock(request)
+        case Route.OPERATOR:
+            return indirect.run(library.forward, _in_stock_order(request))
+        case Route.FORMULAS:
+            return indirect.run(composite.forward, request)
+        case _:
+            return sync.by_formulas(request)
+
+
+def _dispatch(request: Request, record: Record | None) -> Tensor:
+    route, reason = _choose(request, is_fused=record is not None)
+    try:
+        _check(request)
+        if route is Route.KERNELS:
+            return _on_kernels(request, record)
+    except UnsupportedError:
+        if request.inputs.x.is_cpu or request.peers is not None:
+            raise
+        route, reason = Route.STOCK, _UNSERVED
+    except (BadShapeError, BadTypeError) as error:
+        # PyTorch may take what bnorm refuses, and otherwise raises what the model's code expects.
+        if record is None or request.peers or not (request.is_twin and stock.can_call(request)):
+            raise
+        route, reason = Route.STOCK, f"bnorm does not take its arguments: {error}"
+
+    if torch.compiler.is_compiling() or not request.needs_gradient:
+        return _in_operations(route, request)
+    if record is not None:
+        records.note_unfused(record, reason)
+    if internals.saved_tensor_hooks() is None or internals.transforms_active():
+        return _in_operations(route, request)
+    return saving.as_the_kernels_would(functools.partial(_in_operations, route, request), request)
+
+
+# A compiler cannot follow the waits of a collective.
+_dispatch_outside_compiler = internals.outside_compiler(_dispatch)
+
+
+def normalize(request: Request, record: Record | None = None) -> Tensor:
+    """Compute one BatchNorm. Given a fused layer's `record`, the result's first use may fuse."""
+    inputs, options, dispatch = request.inputs, request.options, _dispatch
+    if not torch.compiler.is_compiling():
+        for value in inputs:
+            tensors.note_use(value, "batch_norm")
+    elif request.peers is not None:
+        dispatch, record = _dispatch_outside_compiler, None
+    if not composite.adds_apart(inputs.x, inputs.residual):
+        return dispatch(request, record)
+    alone = request._replace(
+        inputs=inputs._replace(residual=None), options=options._replace(activation=None)
+    )
+    return composite.finish_masked(dispatch(alone, None), inputs.residual, options)

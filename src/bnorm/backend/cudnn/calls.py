@@ -39,7 +39,7 @@ class _Prepared:
         with self.cudnn.handle(device, self.library.stream(device)) as handle:
             self.cudnn.call(f"cudnnBatchNormalization{name}", handle, self.mode, *arguments)
 
-    def forward(self, inputs: Inputs, y: Array, z: Array, stats: Array) -> None:
+    def forward(self, inputs: Inputs, y: Array, stats: Array) -> None:
         problem, library = self.problem, self.library
         with library.on_device(problem.device):
             weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])

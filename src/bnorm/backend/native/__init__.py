@@ -1,7 +1,8 @@
 """bnorm's own CPU kernels: Python, compiled by Numba to explicit vectors."""
 
 from bnorm.arrays import Library
-from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
+from bnorm.backend.base import DEFAULT, Backend, Kernel, Support, UpdateKernel
+from bnorm.definition.operands import Running
 from bnorm.definition.problem import Problem
 
 
@@ -24,6 +25,15 @@ class Native(Backend):
         from bnorm.backend.native import launch
 
         return launch.prepare(problem, library, variant)
+
+    def prepare_update(
+        self, problem: Problem, library: Library, running: Running, count: int
+    ) -> UpdateKernel | None:
+        from bnorm.backend.native import launch
+
+        if running.skip_nonfinite:
+            return None
+        return launch.prepare_update(problem.channels, library, running, count)
 
 
 BACKEND = Native()

@@ -24,5 +24,5 @@ def copiers(nbytes: int, threads: int, compiled: bool = True) -> dict[str, Calla
         problem = Problem("infer", 1, 1, size, "float32", threads=threads, frozen=True)
         for variant in ("cached stores", "streaming stores"):
             run = launch.prepare(problem, NUMPY, variant, copy=True).forward
-            ways[variant] = functools.partial(run, Inputs(source), target, None, None)
+            ways[variant] = functools.partial(run, Inputs(source), target, None)
     return ways

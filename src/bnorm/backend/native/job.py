@@ -1,6 +1,7 @@
 """The block of memory through which Python hands one call to a kernel."""
 
 import struct
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -84,8 +85,8 @@ class Schedule(NamedTuple):
     relax: int  # address of a C function that gives up the processor
 
 
-# Addresses, 0 where absent. Forward writes y to `out` and z to `second`.
-# Backward writes dx and dresidual to those, and the other gradients to `weight` and `bias`.
+# Addresses, 0 where absent. Forward writes y to `out`. Backward writes dx to `out`, dresidual to
+# `second`, and the other gradients to `weight` and `bias`.
 ADDRESSES = (
     *("x", "residual", "dy", "out", "second"),
     *("weight", "bias", "mean", "var", "stats", "means", "scratch"),
@@ -101,6 +102,11 @@ pack_addresses = struct.Struct(f"{len(ADDRESSES)}q").pack
 pack_varied = struct.Struct(f"{len(VARIED)}q").pack
 
 
+def packer(names: tuple[str, ...], given: Collection[str]) -> Callable[..., bytes]:
+    """Return a function that packs the addresses that are `given`, and 0 for the other `names`."""
+    return struct.Struct("".join("q" if name in given else "8x" for name in names)).pack
+
+
 def pack_fixed(tiling: Tiling, schedule: Schedule) -> bytes:
     """The end of the record. Each call puts its addresses in front."""
     return struct.pack(
@@ -109,19 +115,22 @@ def pack_fixed(tiling: Tiling, schedule: Schedule) -> bytes:
 
 
 # The job of the one kernel that is not a batch normalization: the update of running statistics.
-_BLEND = ("stats", "mean", "var", "counter", "channels", "format")
-BLEND_RECORD = np.dtype([*((name, "i8") for name in _BLEND), ("share", "f8"), ("correction", "f8")])
-pack_blend = struct.Struct(f"{len(_BLEND)}q2d").pack
+UPDATE_ADDRESSES = ("stats", "mean", "var", "counter")
+_UPDATE_INTEGERS = (*UPDATE_ADDRESSES, "channels", "format", "averages")
+UPDATE_RECORD = np.dtype(
+    [*((name, "i8") for name in _UPDATE_INTEGERS), ("factor", "f8"), ("correction", "f8")]
+)
+pack_update_fixed = struct.Struct("3q2d").pack
 
 
 class Spec(NamedTuple):
     """What is fixed at compile time. Shape and layout are not, so a new shape compiles nothing."""
 
-    # forward, apply (with given statistics), backward, copy or blend
+    # forward, apply (with given statistics), backward, copy or update
     kernel: str
     dtype: str = "float64"
     activation: str | None = None
     residual: bool = False
-    with_z: bool = False  # apply writes z beside y; backward reads a gate in the residual's place
+    gated: bool = False  # Backward reads a gate in the residual's place.
     varied: bool = False
     masked: bool = False

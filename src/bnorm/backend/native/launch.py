@@ -1,15 +1,21 @@
 """Decide how a problem is run, and bind that to a compiled kernel. None of it changes a result."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.arrays.base import ITEMSIZES, no_memory
-from bnorm.backend.base import DEFAULT, Kernel
+from bnorm.arrays.numpy_arrays import dtype_name
+from bnorm.backend.base import DEFAULT, Kernel, UpdateKernel
 from bnorm.backend.native import compiler, job, masks, processor, team
 from bnorm.backend.native.tiling import tile, tile_in_order, tile_run
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.operands import Grads, Inputs, Running, Upstream
 from bnorm.definition.problem import Problem, thread_count
+from bnorm.definition.running import correction
 from bnorm.definition.statistics import COUNT, SECTION
+
+Packer = Callable[..., bytes]
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
@@ -26,8 +32,8 @@ def _spec(problem: Problem) -> job.Spec:
     dtype, activation = problem.dtype, problem.activation_name
     varied = problem.is_varied, problem.masked
     if problem.op != "backward":
-        kernel, with_z = "apply" if problem.frozen else "forward", problem.stage == "apply"
-        return job.Spec(kernel, dtype, activation, problem.residual, with_z, *varied)
+        kernel = "apply" if problem.frozen else "forward"
+        return job.Spec(kernel, dtype, activation, problem.residual, False, *varied)
     needs_residual = problem.residual and activation is not None
     return job.Spec("backward", dtype, activation, needs_residual, problem.gated, *varied)
 
@@ -137,6 +143,21 @@ def _describe(tiling: job.Tiling, schedule: job.Schedule) -> str:
     )
 
 
+def _addresses_of(problem: Problem) -> set[str]:
+    """The fields of the job that `Kernel.by_address` fills."""
+    is_backward = problem.op == "backward"
+    has = {
+        "dy": is_backward,
+        "out": "x" in problem.needs or not is_backward,
+        "weight": problem.weight,
+        "bias": problem.bias,
+        "mean": problem.mean,
+        "var": problem.var,
+        "stats": problem.op != "infer",
+    }
+    return {"x", "scratch", *(name for name, is_there in has.items() if is_there)}
+
+
 def prepare(problem: Problem, library: Library, variant: str, copy: bool = False) -> Kernel:
     tiling = _tiling(problem)
     schedule = _schedule(problem, tiling, variant)
@@ -151,7 +172,7 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
     scratch_size = counters + (tiling.groups * tiling.block if shared_sums else 0)
     is_simple = seats == 1 and not shared_sums
 
-    def with_scratch(addresses: tuple[int, ...], rest: bytes) -> None:
+    def with_scratch(addresses: tuple[int, ...], rest: bytes, pack: Packer = pack) -> None:
         scratch = np.empty(scratch_size)
         scratch[:counters] = 0
         record = pack(*addresses, host_at(scratch)) + rest
@@ -161,14 +182,14 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
             team.run(function, record, seats)
 
     # Both are written out, since a loop here would show in the cost of a small call.
-    def forward(inputs: Inputs, y: Array, z: Array, stats: Array, rest: bytes = plain) -> None:
+    def forward(inputs: Inputs, y: Array, stats: Array, rest: bytes = plain) -> None:
         x, weight, bias, mean, var, residual = inputs
         addresses = (
             at(x) or no_memory(),
             0 if residual is None else at(residual) or no_memory(),
             0,
             0 if y is None else at(y) or no_memory(),
-            0 if z is None else at(z) or no_memory(),
+            0,
             0 if weight is None else at(weight) or no_memory(),
             0 if bias is None else at(bias) or no_memory(),
             0 if mean is None else at(mean) or no_memory(),
@@ -181,9 +202,7 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         else:
             with_scratch(addresses, rest)
 
-    def varied(
-        inputs: Inputs, y: Array, z: Array, sections: Array, mask: Array, renorm: Array
-    ) -> None:
+    def varied(inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array) -> None:
         samples = None
         if mask is not None and not problem.frozen:
             samples = masks.samples(mask, problem, sections[COUNT::SECTION, 0])
@@ -191,7 +210,7 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         mask_at, *others = (
             0 if each is None else host_at(each) for each in (mask, samples, renorm)
         )
-        forward(inputs, y, z, sections, job.pack_varied(mask_at, flags, *others) + fixed)
+        forward(inputs, y, sections, job.pack_varied(mask_at, flags, *others) + fixed)
 
     def backward(given: Upstream, out: Grads) -> None:
         x, dy, residual, stats, _, joined, mask = given
@@ -219,4 +238,36 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         else:
             with_scratch(addresses, rest)
 
-    return Kernel(forward, backward, _describe(tiling, schedule), len(fixed), varied=varied)
+    pack_those_given = job.packer(job.ADDRESSES, _addresses_of(problem))
+
+    def by_address(*addresses: int) -> None:
+        if is_simple:
+            function(pack_those_given(*addresses, 0) + plain)
+        else:
+            with_scratch(addresses, plain, pack_those_given)
+
+    description = _describe(tiling, schedule)
+    return Kernel(forward, backward, description, len(fixed), varied=varied, by_address=by_address)
+
+
+def prepare_update(channels: int, library: Library, running: Running, count: int) -> UpdateKernel:
+    function, factor = compiler.load(job.Spec("update")), running.factor
+    given = job.UPDATE_ADDRESSES[: 3 if running.counter is None else 4]
+    pack = job.packer(job.UPDATE_ADDRESSES, given)
+    fixed = job.pack_update_fixed(
+        channels,
+        job.FORMATS[dtype_name(running.mean.dtype)],
+        factor is None,
+        factor or 0.0,
+        correction(running.rule, count),
+    )
+
+    def by_address(*addresses: int) -> None:
+        function(pack(*addresses) + fixed)
+
+    def run(stats: Array, running: Running) -> None:
+        buffers = running.mean, running.var, running.counter
+        addresses = (library.address(buffer) for buffer in buffers if buffer is not None)
+        by_address(NUMPY.address(stats), *addresses)
+
+    return UpdateKernel(run, by_address)

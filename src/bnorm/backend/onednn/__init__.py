@@ -57,7 +57,7 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
     prepared, exact = for_this_thread(), reference.BACKEND.prepare(problem, library)
 
     @np.errstate(all="ignore")
-    def forward(inputs: Inputs, y: Array, z: Array, stats: Array) -> Array:
+    def forward(inputs: Inputs, y: Array, stats: Array) -> Array:
         weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
         block, addresses = _vectors(vectors, problem.channels)
         for row, values, default in zip(
@@ -69,7 +69,7 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
         workspace = np.empty(size, np.uint8) if size else None
         for_this_thread().run(addresses, workspace)
         if problem.activation and _may_give_nan(problem, library.flat(inputs.x), block):
-            return exact.forward(inputs, y, z, stats)
+            return exact.forward(inputs, y, stats)
         if stats is not None:
             mean, var = (mean, var) if problem.frozen else block[:2]
             statistics.fill(stats, mean, var, problem.eps, weight, bias)

@@ -1,16 +1,18 @@
 """bnorm's own GPU kernels, in Triton."""
 
+import functools
 import importlib.util
 import os
 from typing import TYPE_CHECKING
 
 from bnorm.arrays import Library
-from bnorm.backend.base import DEFAULT, Backend, Kernel, NotInstalledError, Support
+from bnorm.backend.base import DEFAULT, Backend, Kernel, NotInstalledError, Support, UpdateKernel
+from bnorm.definition.operands import Running
 from bnorm.definition.problem import Problem
 
 if TYPE_CHECKING:
     from bnorm.backend.triton.binding import Compiler
-    from bnorm.backend.triton.launch import Follower
+    from bnorm.backend.triton.launch import Updater
 
 
 def _is_interpreted() -> bool:
@@ -46,10 +48,18 @@ class Triton(Backend):
 
         return launch.prepare(problem, library, _compiler(library, problem.device))
 
-    def follower(self, library: Library, device: str, pools: bool) -> "Follower":
+    def prepare_update(
+        self, problem: Problem, library: Library, running: Running, count: int
+    ) -> UpdateKernel:
         from bnorm.backend.triton import launch
 
-        return launch.Follower(_compiler(library, device), pools)
+        updater = launch.Updater(_compiler(library, problem.device), pools=False)
+        return UpdateKernel(functools.partial(updater, problem))
+
+    def pooler(self, library: Library, device: str) -> "Updater":
+        from bnorm.backend.triton import launch
+
+        return launch.Updater(_compiler(library, device), pools=True)
 
 
 BACKEND = Triton()

@@ -2,10 +2,12 @@
 
 import functools
 import struct
+from collections.abc import Hashable
 from typing import Any, Self
 
 from bnorm.arrays import Array, Library
 from bnorm.arrays.base import ITEMSIZES
+from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend.base import Kernel
 from bnorm.backend.triton import grids
 from bnorm.backend.triton.binding import ALIGNMENT, Compiler, Launch
@@ -14,7 +16,7 @@ from bnorm.definition.activations import TABLE
 from bnorm.definition.operands import Grads, Inputs, Running, Upstream
 from bnorm.definition.problem import GRADIENTS, Problem
 
-_TENSORS = ("x", "dy", "residual", "y", "kept_z", "kept_g", "dx", "dresidual", "truth")
+_TENSORS = ("x", "dy", "residual", "y", "kept_g", "dx", "dresidual", "truth")
 _BUFFERS = {"running_mean": "float32", "running_var": "float32", "counter": "int64"}
 _CHANNELS = 8  # for each program of a kernel that only adds the splits' sums
 
@@ -24,16 +26,26 @@ def _bits(value: float) -> int:
     return struct.unpack("q", struct.pack("d", value))[0]
 
 
+@functools.cache
+def _kind(dtype: Hashable) -> int:
+    return running.KINDS[dtype_name(dtype)]
+
+
 def _update(compiler: Compiler, given: Running | None, other: Any) -> tuple[Any, ...]:
     """The kernels' arguments from `running_mean` to `unbiased`."""
     unused = compiler.unused(other)
     if given is None:
         return unused, unused, unused, 0, 0, 0, 0
-    mean, var, counter, dtype, share, unbiased, _ = given
-    at, has_counter = compiler.at, counter is not None
-    buffers = at(mean), at(var), at(counter) if has_counter else unused
-    share_bits = _bits(-1.0 if share is None else share)
-    return *buffers, running.KINDS[dtype], int(has_counter), share_bits, int(unbiased)
+    at, has_counter, factor = compiler.at, given.counter is not None, given.factor
+    buffers = at(given.mean), at(given.var), at(given.counter) if has_counter else unused
+    factor_bits = _bits(-1.0 if factor is None else factor)
+    return (
+        *buffers,
+        _kind(given.mean.dtype),
+        int(has_counter),
+        factor_bits,
+        int(given.rule.unbiased),
+    )
 
 
 class _Prepared:
@@ -88,36 +100,32 @@ class _Forward(_Prepared):
                 forward.apply,
                 residual=dtype if problem.residual else None,
                 y=dtype,
-                kept_z=dtype if problem.stage == "apply" else None,
                 stats=None if problem.op == "infer" else "float64",
             )
 
-    def varied(
-        self, inputs: Inputs, y: Array, z: Array, sections: Array, mask: Array, renorm: Array
-    ) -> None:
-        self(inputs, y, z, sections, None, mask, renorm)
+    def varied(self, inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array) -> None:
+        self(inputs, y, sections, None, mask, renorm)
 
     def __call__(
         self,
         inputs: Inputs,
         y: Array,
-        z: Array,
         stats: Array,
-        moves: Running | None = None,
+        buffers: Running | None = None,
         mask: Array = None,
         renorm: Array = None,
     ) -> None:
         compiler, at = self.compiler, self.compiler.at
         if not compiler.is_current():
             with compiler.made_current():
-                return self(inputs, y, z, stats, moves, mask, renorm)
+                return self(inputs, y, stats, buffers, mask, renorm)
         x, weight, bias, mean, var, residual = map(at, inputs)
-        tensors = x, residual, at(y), at(z)
+        tensors = x, residual, at(y)
         if self.grid.VEC > 1 and not compiler.is_aligned(*tensors):
-            return self._unaligned(inputs, y, z, stats, moves, mask, renorm)
+            return self._unaligned(inputs, y, stats, buffers, mask, renorm)
 
         stream, block = compiler.stream(), at(stats)
-        update = _update(compiler, moves, x)
+        update = _update(compiler, buffers, x)
         sums, truth = update[0], at(mask)
         if mean is None:
             partial = self._block(2 * self.grid.splits)
@@ -204,7 +212,7 @@ def prepare(problem: Problem, library: Library, compiler: Compiler) -> Kernel:
     return Kernel(prepared, prepared, description, updating=None if problem.frozen else prepared)
 
 
-class Follower:
+class Updater:
     """The running update as a launch of its own, after the pooling of `gathered` if it is given."""
 
     def __init__(self, compiler: Compiler, pools: bool) -> None:
@@ -219,15 +227,15 @@ class Follower:
         self,
         problem: Problem,
         stats: Array,
-        moves: Running | None,
+        buffers: Running | None,
         gathered: Array = None,
         joined_count: Array = None,
     ) -> None:
         compiler = self._compiler
-        block, skips = compiler.at(stats), moves is not None and moves.skip_nonfinite
+        block, skips = compiler.at(stats), buffers is not None and buffers.skip_nonfinite
         arguments = block, compiler.at(gathered), compiler.at(joined_count)
         sizes = problem.channels, problem.count, 0 if gathered is None else len(gathered)
-        update = _update(compiler, moves, block)
+        update = _update(compiler, buffers, block)
         with compiler.made_current():
             stream = compiler.stream()
             self._launch(stream, *arguments, *update, int(skips), *sizes, _bits(problem.eps))

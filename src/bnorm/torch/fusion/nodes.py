@@ -1,123 +1,211 @@
-"""The nodes that a fused add and a fused activation put into the graph.
+"""The node of a fused activation. It has an edge to z, and edges of its own to x, weight and bias.
 
-The graph has the model's own shape, so hooks and `autograd.grad` find on each tensor the gradient
-that they would find in stock. Where that cannot matter, an activation's node and its BatchNorm's
-share one kernel.
+Usually it runs one kernel for both layers, and returns the gradients of x, weight and bias. The
+BatchNorm's node then gets no gradient, and does nothing. If anyone could ask for the gradient of z,
+the node returns that instead, and the two layers run as they would unfused. Nothing passes from
+node to node but gradients, so it does not matter how many users z has, or how many threads run.
 """
 
-import functools
+import contextlib
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from bnorm.call import run, stages
+from bnorm.call import stages
 from bnorm.definition.activations import Activation
-from bnorm.definition.operands import Grads
-from bnorm.torch import composite, eager, internals, spare
-from bnorm.torch.composite import Maybe
+from bnorm.errors import UnsupportedError
+from bnorm.torch import internals
+from bnorm.torch.fusion import tensors
+from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
+from bnorm.torch.ops import composite, eager, sync
+from bnorm.torch.ops.composite import Maybe
 
-_ONLY_G = eager.wanted((False, False, False, True), gated=True)
+Sources = tuple[Tensor, Maybe, Maybe]  # The BatchNorm's x, weight and bias.
+
+_aten = torch.ops.aten
+# PyTorch's own backward of each activation, from dy, z and the activation's parameter.
+_BACKWARDS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
+    "relu": lambda dy, z, p: _aten.threshold_backward(dy, z, 0),
+    "relu6": lambda dy, z, p: _aten.hardtanh_backward(dy, z, 0, 6),
+    "silu": lambda dy, z, p: _aten.silu_backward(dy, z),
+    "leaky_relu": lambda dy, z, p: _aten.leaky_relu_backward(dy, z, p, False),
+    "hardswish": lambda dy, z, p: _aten.hardswish_backward(dy, z),
+    "gelu": lambda dy, z, p: _aten.gelu_backward(dy, z),
+}
 
 
-class Link:
-    """What an activation's node knows of the tensor z before it. It keeps no tensor alive."""
-
-    __slots__ = ("adds", "is_observed", "norm", "tape", "z")
-
-    def __init__(self, tape: run.Tape, norm: eager.Node | None, adds: bool) -> None:
-        self.tape, self.norm, self.adds = tape, norm, adds
-        self.is_observed = False
-        self.z: weakref.ref[Tensor] | None = None
+class Node(eager.Context, Protocol):
+    norm: eager.Node
+    activation: Activation
+    z: Callable[[], Maybe]  # It gives z for as long as anyone else holds z.
+    is_observed: bool  # Someone has touched z, or this node, since the activation.
+    in_place_of_z: Maybe  # Zeros, through which a second derivative reaches the node of z.
 
 
-class _Pass(torch.autograd.Function):
-    """Gives a ready result the place of the sum of the other arguments, or of the only one."""
+class _StandIn(torch.autograd.Function):
+    """Give other values the place of z in the graph, without keeping z alive."""
 
     @staticmethod
-    def forward(ctx: Any, result: tuple[Tensor], *terms: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return result[0]
+    def forward(ctx: eager.Context, z: Tensor, values: tuple[Tensor]) -> Tensor:
+        return values[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Maybe) -> tuple[Maybe, ...]:
-        return None, *[gradient] * (len(ctx.needs_input_grad) - 1)
+    def backward(ctx: eager.Context, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
-def _gradient_at_z(
-    link: Link, activation: Activation, dy: Tensor, gate: Maybe, saved: tuple[Any, ...]
-) -> Tensor:
-    """g alone, for a backward pass that cannot take the shortcut."""
-    if eager.kernels_can_take(dy):
-        if gate is None:
-            gate = stages.apply(link.tape, saved[0], None, None)[0]
-        tape = stages.followed_by(link.tape, activation, True)
-        return run.backward(tape, gate, dy, gate, _ONLY_G).residual
-    if gate is None:
-        gate = link.z() if link.z else None
-    if gate is None:
-        gate = composite.forward(*eager.differentiable(link.norm, *saved[:2]))[0]
-    return activation.gradient(composite.wide(gate), composite.wide(dy), torch).to(dy.dtype)
+_stand_in = internals.direct_apply(_StandIn)
 
 
-def _through_both(
-    ctx: Any,
-    dy: Tensor,
-    gate: Maybe,
-    is_spare: bool,
-    norm: eager.Node,
-    saved: tuple[Any, ...],
-    dz: Maybe,
-) -> tuple[Maybe, ...]:
-    """At the BatchNorm's node, which also gets a gradient `dz` if z had a user that went unseen."""
-    if dz is not None:
-        g = _gradient_at_z(ctx.link, ctx.activation, dy, gate, saved)
-        return eager.gradients(norm, saved, g + dz)
-    asked = eager.wanted(norm.needs_input_grad, gate is not None)
-    return *eager.on_kernels(norm, ctx.tape, saved[0], dy, gate, asked, is_spare), None
+def _is_output_of(norm: object, tensor: Tensor) -> bool:
+    return tensor.grad_fn is norm
 
 
-def _if_unchanged(
-    grads: Grads, version: int, norm: eager.Node, saved: tuple[Any, ...], dz: Maybe
-) -> tuple[Maybe, ...]:
-    """At the BatchNorm's node: the gradients computed ahead, if they were computed from `dz`."""
-    if dz is not None and dz is grads.residual and internals.version(dz) == version:
-        return *grads[:3], None, None
-    return (None,) * 5 if dz is None else eager.gradients(norm, saved, dz)
+def _unchanged_z(node: Node) -> Maybe:
+    z = None if internals.in_compiled_autograd() else node.z()
+    if z is None:
+        return None
+    tensors.note_use(z, "backward")
+    return z if _is_output_of(node.norm, z) and not internals.version(z) else None
+
+
+def _z_again(node: Node, dy: Tensor) -> Tensor:
+    """Return z, or a tensor at which the activation has the same gradient."""
+    norm, z = node.norm, _unchanged_z(node)
+    try:
+        x, weight, gate = node.saved_tensors
+    except RuntimeError:  # x was changed in place, which matters only to the BatchNorm's node.
+        if z is None:
+            raise
+        return z
+    if x is None:
+        assert gate is not None
+        return gate
+    is_joined = isinstance(norm.step, sync.Joined)  # Then x alone does not give the statistics.
+    if is_joined or eager.kernels_can_take(dy):
+        with contextlib.suppress(UnsupportedError):
+            return stages.apply(norm.tape, x, None, None)
+    z, _, _ = composite.forward(*eager.differentiable(norm, x, weight))
+    return z if node.in_place_of_z is None else z.detach() + node.in_place_of_z
+
+
+def _gradient_of_z(node: Node, dy: Tensor) -> Tensor:
+    z, activation = _z_again(node, dy), node.activation
+    if activation.name == "silu" and torch.is_grad_enabled():  # PyTorch's has no derivative.
+        return activation.gradient(z, dy, torch)
+    return _BACKWARDS[activation.name](dy, z, activation.parameter)
+
+
+def _zero_gradients(norm: eager.Node, dy: Tensor) -> list[Maybe]:
+    per_channel = (norm.tape.call.problem.channels,)
+    pairs = zip((dy.shape, per_channel, per_channel), norm.needs_input_grad, strict=False)
+    return [dy.new_zeros(shape) if is_needed else None for shape, is_needed in pairs]
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, done: tuple[Any, ...]) -> Tensor:
-        y, ctx.activation, ctx.link, ctx.tape, gate = done
-        if gate is not None:
-            ctx.save_for_backward(gate)
+    def forward(
+        ctx: Node,
+        z: Tensor,
+        x: Maybe,
+        weight: Maybe,
+        bias: Maybe,
+        call: tuple[eager.Node, tuple[Activation, bool], Maybe, Function, Arguments, Keywords],
+    ) -> Tensor:
+        norm, (activation, in_place), gate, function, args, kwargs = call
+        y = function(*args, **kwargs)
+        ctx.norm, ctx.activation = norm, activation
+        if in_place:
+            ctx.mark_dirty(z)
+        else:
+            ctx.z = weakref.ref(z)
+            tensors.watch(z, _Activated(ctx))
+        if norm.keeps_x:
+            ctx.save_for_backward(x, weight, None)
+        else:
+            ctx.save_for_backward(None, None, y if gate is None else gate)
+        ctx.set_materialize_grads(False)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, None]:
-        is_spare = spare.is_spare(dy)
-        link, norm, this_pass = ctx.link, ctx.link.norm, internals.backward_pass()
-        (gate,) = ctx.saved_tensors or (None,)
-        if norm is None:
-            return _gradient_at_z(link, ctx.activation, dy, gate, ()), None
-        saved, finish, g = eager.saved_by(norm), None, None
-        is_usual = eager.kernels_can_take(dy)
-        if is_usual and not (link.adds or link.is_observed or (link.z and link.z() is not None)):
-            # Nobody can ask for g, so it need never be in memory.
-            finish = functools.partial(_through_both, ctx, dy, gate, is_spare)
-        elif is_usual and link.adds and norm.joined is None:
-            # The residual needs g anyway, and the kernel that writes it can write the rest too.
-            asked = eager.wanted((*norm.needs_input_grad[:3], True), True)
-            grads = eager.on_kernels(norm, ctx.tape, saved[0], dy, gate, asked, is_spare)
-            g = grads.residual
-            finish = functools.partial(_if_unchanged, grads, internals.version(g))
-        else:
-            g = _gradient_at_z(link, ctx.activation, dy, gate, saved)
-        norm.handover = run.record(eager.Handover, (this_pass, saved, finish))
-        return g, None
+    def backward(ctx: Node, dy: Maybe) -> tuple[Maybe, ...]:
+        if dy is None:
+            return None, None, None, None, None
+        if eager.kernels_can_take(dy) and not ctx.is_observed and ctx.z() is None:
+            (x, _, gate), norm = ctx.saved_tensors, ctx.norm
+            wanted = eager.wanted(norm.needs_input_grad, gate is not None)
+            tape = norm.tape if gate is None else stages.followed_by(norm.tape, None, residual=True)
+            try:
+                # If x was not kept, no gradient that is asked for depends on it.
+                x = dy if x is None else x
+                dx, dweight, dbias, _ = norm.step.backward(
+                    tape, x, dy, gate, wanted, ctx.activation
+                )
+                return None, dx, dweight, dbias, None
+            except UnsupportedError:
+                pass
+        dz = _gradient_of_z(ctx, dy)
+        if internals.in_compiled_autograd():  # Its graph adds up the gradients of all edges.
+            return dz, *_zero_gradients(ctx.norm, dy), None
+        return dz, None, None, None, None
 
 
-pass_on = internals.direct_apply(_Pass)
-activate = internals.direct_apply(_Activate)
+class _Activated(tensors.Watcher):
+    """The watcher of a z that has gone into a fused activation, and may yet get a hook."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def notice(self, tensor: Tensor, user: str) -> None:
+        self._node.is_observed = True
+        if _is_output_of(self._node.norm, tensor):
+            with internals.unobserved():
+                zeros = tensor.new_zeros(()).expand_as(tensor)
+                self._node.in_place_of_z = _stand_in(tensor, (zeros,))
+
+
+def _edges(node: Node) -> tuple[object, ...]:
+    """Whoever walks the graph finds the model's own, and may hook or capture what they find."""
+    node.is_observed = True
+    return internals.all_edges(node)[:1]
+
+
+def _register_hook(node: Node, hook: Callable[[Any, Any], Any]) -> object:
+    """The hook is given, and may replace, the one gradient that a stock activation has."""
+
+    def on_gradient_of_z(gradients: tuple[Maybe, ...], upstream: tuple[Maybe, ...]) -> object:
+        replaced = hook(gradients[:1], upstream)
+        return None if replaced is None else (*replaced, *gradients[1:])
+
+    node.is_observed = True
+    return internals.register_hook(node, on_gradient_of_z)
+
+
+_Nodes = internals.node_class(_Activate)
+_Nodes.z, _Nodes.is_observed, _Nodes.in_place_of_z = staticmethod(lambda: None), False, None
+_Nodes.next_functions, _Nodes.register_hook = property(_edges), _register_hook
+_apply = internals.direct_apply(_Activate)
+
+
+def activate(
+    norm: eager.Node,
+    sources: Sources,
+    spelled: tuple[Activation, bool],
+    function: Function,
+    args: Arguments,
+    kwargs: Keywords,
+) -> Tensor:
+    """Call an activation of z, which is its first argument, and give the result a fused node."""
+    z, gate = args[0], None
+    if not norm.keeps_x:
+        # Backward cannot rebuild z, so it saves what stock does: y where y has the sign of z.
+        activation, in_place = spelled
+        is_leaky = activation.name == "leaky_relu" and in_place and activation.parameter >= 0
+        if not (activation.name == "relu" or is_leaky):
+            gate = _stand_in(z, (z.detach().clone() if in_place else z.detach(),))
+    return _apply(z, *sources, (norm, spelled, gate, function, args, kwargs))

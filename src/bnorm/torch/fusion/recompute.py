@@ -1,163 +1,232 @@
-"""Keep for backward, in place of a BatchNorm's result, the way to make it again from x.
+"""`recompute=True`: drop what later layers saved of a BatchNorm's result, and rebuild it from x.
 
-Saved-tensor hooks stand around the model's forward. They see each tensor that any operation saves,
-and know a result by its storage, so a view of one counts too.
+The result's storage is given a recipe. After the result's first use, and at each BatchNorm, a
+sweep goes back over the new nodes of the graph. Wherever one has saved that storage, the recipe
+takes the tensor's place. No hook is in force meanwhile, so any part of a model may be called.
 """
 
-import contextlib
-import threading
+import math
 import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.graph import Node
 
-from bnorm import settings
-from bnorm.call.run import Tape
-from bnorm.definition.activations import Activation
-from bnorm.torch import composite, gpu, internals
-from bnorm.torch.composite import Maybe
-from bnorm.torch.fusion.habits import Habit
-from bnorm.torch.fusion.saved import Delegated, Kept, Maker, Remade
+from bnorm.arrays.torch_tensors import TORCH
+from bnorm.torch import internals
+from bnorm.torch.fusion import spellings, tensors
+from bnorm.torch.fusion.saved import Kept, Rebuilt, Recipe
+from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
+from bnorm.torch.ops import eager
 
-# A block's result needs its residual, which is the result of the block before. Making one makes all
-# that it depends on, so every so often one is kept.
+# A block's result needs its residual, which is the result of the block before. Rebuilding one
+# rebuilds all that it depends on, so every so often one is kept.
 _LONGEST_CHAIN = 8
+# A write through `.data` or NumPy leaves the version alone, so about this many values are compared.
+_SAMPLE = 1024
+# A residual is looked for among the saved tensors of this many nodes before the BatchNorm.
+_ANCESTORS = 64
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Result(NamedTuple):
-    maker: Maker
+    """A storage whose values a recipe gives. The BatchNorm's node is what keeps the recipe."""
+
+    recipe: weakref.ref[Recipe]
     dtype: torch.dtype
-    stream: Hashable
-    habit: Habit
-    first: Maybe  # on a layer's first call, a copy of the values as they were made
+    size: int
+    version: int
+    sample: Tensor
 
 
-def _description(tensor: Tensor) -> tuple[Any, ...]:
-    place = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return *place, tensor.dtype, internals.version(tensor)
+_results = weakref.WeakKeyDictionary[torch.UntypedStorage, _Result]()
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    is_dense = internals.has_own_memory(tensor) and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_nested or tensor.is_neg())
+def _sample(tensor: Tensor, size: int) -> Tensor:
+    """Return a view of values spread over the storage, by a step that meets every channel."""
+    step = max(size // _SAMPLE, 1)
+    while math.gcd(step, size) > 1:
+        step += 1
+    return tensor.detach().as_strided((size // step,), (step,), 0).view(_BITS[tensor.itemsize])
 
 
-def _unpack(saved: Any) -> Tensor:
-    return saved.get()
+def _is_ordinary(value: object) -> bool:
+    if type(value) not in (Tensor, tensors.Watched):
+        return False
+    assert isinstance(value, Tensor)
+    is_dense = value.layout == torch.strided and not (value.is_nested or value.is_neg())
+    return is_dense and internals.has_memory(value)
 
 
-class _Scope:
-    """One call of a model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self._outer = model, internals.saved_tensor_hooks()
-        # By storage: the results that can be made again, and what was last saved from the others.
-        self._results = weakref.WeakKeyDictionary[Any, _Result]()
-        self._saved = weakref.WeakKeyDictionary[Any, tuple[Any, weakref.ref[Any]]]()
-        self._noted: list[Habit] = []
-        self._exit = contextlib.ExitStack()
-        self._exit.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
-        # A buffer that waits to be reused is memory too.
-        self._exit.enter_context(settings.changed(reuse_mb=0))
-
-    def close(self) -> None:
-        self._exit.close()
-        self._results.clear()
-        for habit in self._noted:
-            habit.keeps_values = habit.keeps_values is not False
-
-    def is_innermost(self) -> bool:
-        hooks = internals.saved_tensor_hooks()
-        return hooks is not None and hooks[0] == self._pack
-
-    def _remade(self, tensor: Tensor) -> Remade | None:
-        result = self._results.get(tensor.untyped_storage())
-        if result is None or internals.version(tensor) or tensor.dtype != result.dtype:
-            return None
-        if result.stream != gpu.stream_of(tensor):  # backward would make it there, unordered
-            return None
-        habit, remade = result.habit, Remade(result.maker, tensor)
-        if result.first is not None and habit.keeps_values is not False:
-            # A write through `.data` or NumPy leaves the version alone, so compare the values once.
-            habit.keeps_values = composite.is_same(remade.within(result.first), tensor.detach())
-        return None if habit.keeps_values is False else remade
-
-    def _pack(self, tensor: Tensor) -> Any:
-        with internals.without_subclasses():
-            is_ordinary = _is_ordinary(tensor)
-            if is_ordinary and (remade := self._remade(tensor)):
-                return remade
-        saved = Kept(tensor) if self._outer is None else Delegated(tensor, self._outer)
-        if is_ordinary:
-            self._saved[tensor.untyped_storage()] = _description(tensor), weakref.ref(saved)
-        return saved
-
-    def held(self, tensor: Tensor) -> Any:
-        """The tensor as autograd has it anyway, or None if to hold it would cost memory."""
-        if remade := self._remade(tensor):
-            return remade
-        description, saved = self._saved.get(tensor.untyped_storage(), (None, None))
-        return saved() if saved and description == _description(tensor) else None
-
-    def note(self, result: Tensor, maker: Maker, habit: Habit) -> None:
-        is_first = habit.keeps_values is None
-        if maker.depth <= _LONGEST_CHAIN and not (is_first and gpu.is_capturing(result)):
-            first, stream = result.detach().clone() if is_first else None, gpu.stream_of(result)
-            noted = _Result(maker, result.dtype, stream, habit, first)
-            self._results[result.untyped_storage()] = noted
-            self._noted.append(habit)
+def _is_laid_out(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    steps = zip(shape, tensor.stride(), strides, strict=False)
+    return tensor.shape == shape and all(size == 1 or a == b for size, a, b in steps)
 
 
-class _Scopes(threading.local):
-    def __init__(self) -> None:
-        self.open: list[_Scope] = []
-
-
-_scopes = _Scopes()
-
-
-class Source(NamedTuple):
-    """The inputs of a BatchNorm, as autograd holds them."""
-
-    scope: _Scope
-    habit: Habit
-    tape: Tape
-    x: Any
-    residual: Any = None
-
-    def plus(self, residual: Tensor) -> "Source | None":
-        held = self.scope.held(residual)
-        return None if held is None else self._replace(residual=held)
-
-    def made(self, result: Maybe, activation: Activation | None) -> None:
-        if result is not None and not self.habit.inputs_change:
-            maker = Maker(self.tape, self.x, self.residual, activation)
-            with internals.without_subclasses():
-                self.scope.note(result, maker, self.habit)
-
-
-def source(x: Tensor, tape: Tape, habit: Habit) -> Source | None:
-    """For a BatchNorm whose node has just saved x. Inside a checkpoint there is nothing to gain."""
-    if not _scopes.open or not (scope := _scopes.open[-1]).is_innermost():
+def recipe_of(tensor: Tensor) -> Recipe | None:
+    """Return the recipe of the tensor's storage, if that still has the values which it gives."""
+    if not _is_ordinary(tensor) or (result := _results.get(tensor.untyped_storage())) is None:
         return None
-    held = scope.held(x)
-    return None if held is None else Source(scope, habit, tape, held)
+    if (tensor.dtype, internals.version(tensor)) != (result.dtype, result.version):
+        return None
+    is_whole = tensor.untyped_storage().nbytes() >= result.size * tensor.itemsize
+    if not is_whole or TORCH.is_capturing(str(tensor.device)):  # A capture can compare nothing.
+        return None
+    return result.recipe() if torch.equal(_sample(tensor, result.size), result.sample) else None
 
 
-def enter(model: nn.Module, args: Any) -> None:
-    """A forward pre-hook. Pickles name it."""
-    if torch.compiler.is_compiling():
-        return
-    leave(model, args, None)  # no hook runs after a KeyboardInterrupt
-    if torch.is_grad_enabled() and not internals.is_intercepted():
-        _scopes.open.append(_Scope(model))
+def _note(result: Tensor, recipe: Recipe) -> bool:
+    """Give a new result its recipe, unless it is to be kept."""
+    norm = recipe.norm()
+    if norm is None or recipe.depth > _LONGEST_CHAIN or not _is_ordinary(result):
+        return False
+    layout, size = norm.tape.call.layout, result.numel()
+    if (
+        not size
+        or result.storage_offset()
+        or not _is_laid_out(result, layout.shape, layout.strides)
+    ):
+        return False
+    norm.held = (*norm.held, recipe)
+    version, sample = internals.version(result), _sample(result, size).clone()
+    _results[result.untyped_storage()] = _Result(
+        weakref.ref(recipe), result.dtype, size, version, sample
+    )
+    return True
 
 
-def leave(model: nn.Module, args: Any, output: Any) -> None:
-    """A forward hook, which also runs if the forward raises. Pickles name it."""
-    if torch.compiler.is_compiling() or not _scopes.open:
-        return
-    if _scopes.open[-1].model is model and _scopes.open[-1].is_innermost():
-        _scopes.open.pop().close()
+def _edges(node: Node) -> list[Node]:
+    is_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+    edges = internals.all_edges(node) if is_function else node.next_functions
+    return [before for before, _ in edges if before is not None]
+
+
+def _saved_by(node: Node) -> Iterator[tuple[str, internals.SavedTensor, Tensor]]:
+    """Yield each tensor that the node holds as it is, with its name and autograd's record."""
+    for name in internals.saved_names(type(node)):
+        for record in internals.saved_under(node, name):
+            if record.unpack_hook is None and _is_ordinary(tensor := record.data):
+                assert isinstance(tensor, Tensor)
+                yield name, record, tensor
+
+
+def _replace_saved(node: Node) -> None:
+    replacements = []
+    for name, record, tensor in _saved_by(node):
+        # A detached tensor is kept, since then nothing obliges the user to leave x unchanged.
+        is_attached = name == "result" or tensor.grad_fn is not None
+        if is_attached and (recipe := recipe_of(tensor)) and internals.can_unpack(node, name):
+            replacements.append((record, Rebuilt.in_place_of(tensor, recipe)))
+    for record, rebuilt in replacements:
+        record.register_hooks(lambda _, rebuilt=rebuilt: rebuilt, Rebuilt.get)  # type: ignore[misc]
+
+
+def _sweep(newest: Node) -> None:
+    """Visit each node that leads to this one, and that no sweep has visited."""
+    waiting = [newest]
+    while waiting:
+        node = waiting.pop()
+        if (before := _edges(node)) and not node.metadata.get("bnorm"):  # type: ignore[attr-defined]
+            node.metadata["bnorm"] = True  # type: ignore[index]
+            _replace_saved(node)
+            waiting += before
+
+
+def _as_rebuilt(tensor: Tensor) -> Rebuilt | None:
+    recipe = None if tensor.grad_fn is None else recipe_of(tensor)
+    return None if recipe is None else Rebuilt.in_place_of(tensor, recipe)
+
+
+def _is_saved_before(tensor: Tensor, norm: Node) -> bool:
+    """Whether a node that leads to the BatchNorm saved the tensor, so that holding it is free."""
+    nodes = [norm]
+    for node in nodes:
+        for name, _, saved in _saved_by(node):
+            is_same = saved.untyped_storage() is tensor.untyped_storage()
+            if is_same and internals.can_unpack(node, name):
+                return True
+        nodes += [each for each in _edges(node) if each not in nodes][: _ANCESTORS - len(nodes)]
+    return False
+
+
+def begin(z: Tensor, x: Tensor, norm: eager.Node) -> bool:
+    """Give a BatchNorm's result its recipe, and say whether it has one."""
+    layout = norm.tape.call.layout
+    with internals.without_subclasses():
+        has_recipe = norm.keeps_x and _is_ordinary(x) and _is_laid_out(x, z.shape, layout.strides)
+        if has_recipe:
+            recipe = Recipe(norm.tape, _as_rebuilt(x) or Kept(x), weakref.ref(norm))
+            has_recipe = _note(z, recipe)
+        _sweep(norm)  # type: ignore[arg-type]
+    return has_recipe
+
+
+def follow(result: Tensor, recipe: Recipe | None) -> Tensor:
+    """Sweep from a new result. If it has a recipe, do the same again after its first use."""
+    with internals.without_subclasses():
+        node = result.grad_fn
+        if node is None:
+            return result
+        has_recipe = recipe is not None and _note(result, recipe)
+        if not has_recipe:
+            _sweep(node)
+    return tensors.watch(result, FOLLOWER) if has_recipe else result
+
+
+def _whole_recipe(tensor: Tensor) -> Recipe | None:
+    """As `recipe_of`, but None for a view that is not the whole result."""
+    rebuilt = _as_rebuilt(tensor)
+    norm = None if rebuilt is None else rebuilt.recipe.norm()
+    if rebuilt is None or norm is None or rebuilt.offset:
+        return None
+    layout = norm.tape.call.layout
+    return rebuilt.recipe if _is_laid_out(tensor, layout.shape, layout.strides) else None
+
+
+def _recipe_of_sum(first: object, second: object, in_place: bool) -> Recipe | None:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return None
+    if not (_is_ordinary(first) and _is_ordinary(second)) or first.dtype != second.dtype:
+        return None
+    if first.device != second.device or not _is_laid_out(first, second.shape, second.stride()):
+        return None
+    for z, residual in (first, second), (second, first):
+        if (recipe := _whole_recipe(z)) is None or not recipe.can_add:
+            continue
+        if rebuilt := _as_rebuilt(residual):
+            return recipe.plus(rebuilt)
+        is_overwritten = in_place and residual is first
+        if not is_overwritten and _is_saved_before(residual, recipe.norm()):  # type: ignore[arg-type]
+            return recipe.plus(Kept(residual))
+    return None
+
+
+class _Follower(tensors.Watcher):
+    """It passes a recipe on through an add and an activation, both of which PyTorch runs."""
+
+    def run(self, function: Function, args: Arguments, kwargs: Keywords) -> object:
+        if internals.saved_tensor_hooks() or internals.is_intercepted():
+            return function(*args, **kwargs)
+        before = after = None
+        with internals.without_subclasses():
+            if function in spellings.ADDS and spellings.is_plain_add(args, kwargs):
+                after = _recipe_of_sum(args[0], args[1], in_place=spellings.ADDS[function])
+            elif function in spellings.ACTIVATIONS and args and _is_ordinary(args[0]):
+                found, before = spellings.activation(function, args, kwargs), _whole_recipe(args[0])
+                if found and before and before.can_activate:
+                    activation, _ = found
+                    after = before.activated(activation)
+        result = function(*args, **kwargs)
+        if type(result) is not Tensor or not torch.is_grad_enabled():
+            return result
+        if before and after and result is args[0] and result.grad_fn is not None:
+            # An activation in place may have saved a copy of its input.
+            for name, _, copy in _saved_by(result.grad_fn):
+                if name == "self":
+                    _note(copy, before)
+        return follow(result, after)
+
+
+FOLLOWER = _Follower()

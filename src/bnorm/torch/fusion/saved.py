@@ -1,27 +1,34 @@
-"""What autograd holds, under `recompute=True`, in place of a tensor, which `get` gives."""
+"""What autograd holds under `recompute=True`, in place of a tensor. `get` gives the tensor."""
 
-from typing import Any
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from bnorm import settings
-from bnorm.call import stages
-from bnorm.call.run import Tape, as_in_forward
+from bnorm.call import run, stages
+from bnorm.call.run import Tape
 from bnorm.definition.activations import Activation
 from bnorm.errors import InputChangedError
 from bnorm.torch import internals
-from bnorm.torch.composite import Maybe
+from bnorm.torch.ops import composite, eager
+
+# Rounding commutes with these, so the kernel's result has the bits that PyTorch's function gave.
+_EXACT = (None, Activation("relu"), Activation("relu6"))
 
 
 class Kept:
-    """A tensor saved as it is. With hooks in place PyTorch no longer checks for changes to it."""
+    """A tensor that is held as it is, and checked for changes as autograd would check it."""
 
     depth = 0
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._version = tensor.detach(), internals.version(tensor)
+        self._stream = internals.current_stream(tensor)
 
-    def get(self) -> Tensor:
+    def get(self, caches: bool = True) -> Tensor:
         tensor = self._tensor
         if internals.version(tensor) != self._version:
             raise InputChangedError(
@@ -29,65 +36,84 @@ class Kept:
                 f"inplace operation: a tensor of shape {tuple(tensor.shape)} is at version "
                 f"{internals.version(tensor)}; expected version {self._version} instead"
             )
+        if internals.current_stream(tensor) != self._stream:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
         return tensor
 
 
-class Delegated:
-    """A tensor given to the hooks that were in place before ours. Only the innermost pair runs."""
+class Recipe:
+    """The way to rebuild activation(BatchNorm(x) + residual), with the bits that it first had.
 
-    depth = 0
+    It holds the result from its first use in backward, until the last node that saved it has run.
+    """
 
-    def __init__(self, tensor: Tensor, hooks: tuple[Any, Any]) -> None:
-        self._packed, self._unpack = hooks[0](tensor), hooks[1]
-        self._value: Maybe = None
-
-    def get(self) -> Tensor:
-        if self._value is None:  # it may have two users, and checkpointing unpacks only once
-            self._value = self._unpack(self._packed)
-        return self._value
-
-
-class Maker:
-    """Makes a result once, and holds it until the last node that saved it has run."""
-
-    def __init__(self, tape: Tape, x: Any, residual: Any, activation: Activation | None) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        x: "Kept | Rebuilt",
+        norm: "weakref.ref[eager.Node]",
+        residual: "Kept | Rebuilt | None" = None,
+        activation: Activation | None = None,
+    ) -> None:
         self._tape, self._x, self._residual, self._activation = tape, x, residual, activation
-        self.depth = 1 + max(x.depth, residual.depth if residual else 0)
-        self._value: Maybe = None
+        self.depth: int = 1 + max(x.depth, residual.depth if residual else 0)
+        self._results: dict[Hashable, Tensor] = {}  # They are by stream, so that none must wait.
+        self.norm = norm
 
-    def _make(self) -> Tensor:
-        residual = out = None
-        if isinstance(self._residual, Remade) and (earlier := self._residual.whole_and_unmade()):
-            # To keep each result along a chain until its turn would take much of the saving back.
-            residual = out = earlier._make()
-        elif self._residual is not None:
-            residual = self._residual.get()
-        return stages.apply(self._tape, self._x.get(), residual, self._activation, out=out)[0]
+    @property
+    def can_add(self) -> bool:
+        return self._residual is None and self.can_activate
 
-    def get(self) -> Tensor:
-        if self._value is None:
-            with as_in_forward(self._tape), settings.changed(reuse_mb=0), internals.unobserved():
-                self._value = self._make()
-        return self._value
+    @property
+    def can_activate(self) -> bool:
+        return self._activation is None and self._tape.call.problem.activation is None
+
+    def plus(self, residual: "Kept | Rebuilt") -> "Recipe":
+        return Recipe(self._tape, self._x, self.norm, residual)
+
+    def activated(self, activation: Activation) -> "Recipe":
+        return Recipe(self._tape, self._x, self.norm, self._residual, activation)
+
+    def _rebuild(self) -> Tensor:
+        tape, x, activation = self._tape, self._x.get(), self._activation
+        # To keep each result along a chain until its turn would take much of the saving back.
+        residual = None if self._residual is None else self._residual.get(caches=False)
+        # In a half type, PyTorch's add took a z that had been rounded.
+        if activation in _EXACT and (residual is None or x.itemsize >= 4):
+            return stages.apply(tape, x, residual, activation or tape.call.problem.activation)
+        z = stages.apply(tape, x, None, None)
+        return composite.finish(z if residual is None else z.add_(residual), None, activation)
+
+    def get(self, stream: Hashable, caches: bool) -> Tensor:
+        if (result := self._results.get(stream)) is None:
+            # A buffer that waits to be reused is memory too.
+            with run.as_in_forward(self._tape), settings.changed(reuse_mb=0):
+                result = self._rebuild()
+            if caches:
+                self._results[stream] = result
+        return result
 
 
-class Remade:
-    """A result, or a view of one."""
+class Rebuilt(NamedTuple):
+    """A result that has a recipe, or a view of one."""
 
-    def __init__(self, maker: Maker, tensor: Tensor) -> None:
-        self._maker, self.depth = maker, maker.depth
-        self._place = tensor.shape, tensor.stride(), tensor.storage_offset()
+    recipe: Recipe
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    device: torch.device
 
-    def whole_and_unmade(self) -> Maker | None:
-        maker, layout = self._maker, self._maker._tape.call.layout
-        return (
-            maker
-            if maker._value is None and self._place == (layout.shape, layout.strides, 0)
-            else None
-        )
+    @classmethod
+    def in_place_of(cls, tensor: Tensor, recipe: Recipe) -> "Rebuilt":
+        offset = int(tensor.storage_offset())
+        return cls(recipe, tensor.shape, tensor.stride(), offset, tensor.device)
 
-    def within(self, result: Tensor) -> Tensor:
-        return result.as_strided(*self._place)
+    @property
+    def depth(self) -> int:
+        return self.recipe.depth
 
-    def get(self) -> Tensor:
-        return self.within(self._maker.get())
+    def get(self, caches: bool = True) -> Tensor:
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        with internals.unobserved():
+            result = self.recipe.get(stream, caches)
+            return result.as_strided(self.shape, self.strides, self.offset)

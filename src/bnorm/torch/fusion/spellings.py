@@ -3,18 +3,18 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnorm.definition.activations import TABLE, Activation
+from bnorm.definition.activations import TABLE, Activation, parse
 from bnorm.torch import internals
 
 
 def _forms(name: str) -> Iterator[tuple[Any, bool]]:
-    """Each function, method and operator of this name, and whether it works in place."""
+    """Yield each function, method and operator of this name, and whether it works in place."""
     for spelt, in_place in ((name, False), (f"{name}_", True)):
         for home in (torch, F, Tensor, internals.NN_FUNCTIONS, torch.ops.aten):
             if (function := getattr(home, spelt, None)) is not None:
@@ -24,27 +24,41 @@ def _forms(name: str) -> Iterator[tuple[Any, bool]]:
                         yield getattr(function, overload), in_place
 
 
-def _activations() -> dict[Any, tuple[str, bool, list[Mapping[str, object]]]]:
-    found: dict[Any, tuple[str, bool, list[Mapping[str, object]]]] = {}
+class _Spelling(NamedTuple):
+    usual: Activation  # It has PyTorch's default for any parameter.
+    in_place: bool
+    accepted: list[Mapping[str, object]]  # Each set of other arguments that makes it ours.
+
+
+def _activations() -> dict[Any, _Spelling]:
+    found: dict[Any, _Spelling] = {}
     for name, row in TABLE.items():
-        for spelling, arguments in row.spellings:
-            for function, in_place in _forms(spelling):
-                found.setdefault(function, (name, in_place, []))[2].append(arguments)
+        usual = parse(name)
+        assert usual is not None
+        for spelt, arguments in row.spellings:
+            for function, in_place in _forms(spelt):
+                spelling = found.setdefault(function, _Spelling(usual, in_place, []))
+                spelling.accepted.append(arguments)
     return found
 
 
 ACTIVATIONS = _activations()
-_USUAL = {n: Activation(n, row.parameter[1] if row.parameter else 0.0) for n, row in TABLE.items()}
 
-# By whether they work in place. `operator`'s are how `torch.fx` writes them.
+# The adds, each with whether it works in place. `operator`'s are how `torch.fx` writes them.
 ADDS = dict(_forms("add")) | {Tensor.__add__: False, Tensor.__radd__: False, Tensor.__iadd__: True}
 ADDS |= {operator.add: False, operator.iadd: True}
 
 # These read the description of a tensor, and neither its values nor its place in the graph.
-_METHODS = "size dim ndimension stride numel is_contiguous is_floating_point element_size __len__"
-_PROPERTIES = "shape dtype device ndim layout requires_grad is_cpu is_cuda is_nested is_sparse"
-METADATA = {getattr(Tensor, name) for name in _METHODS.split()}
-METADATA |= {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
+_METHODS = (
+    *("size", "dim", "ndimension", "stride", "numel", "__len__"),
+    *("is_contiguous", "is_floating_point", "is_complex", "element_size"),
+)
+_PROPERTIES = (
+    *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_leaf"),
+    *("is_cpu", "is_cuda", "is_nested", "is_sparse", *internals.PRIVATE_METADATA),
+)
+METADATA = {getattr(Tensor, name) for name in _METHODS}
+METADATA |= {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 METADATA |= {torch.numel, torch.is_floating_point}
 
 # These return the tensor itself if it is as they want it already.
@@ -53,27 +67,25 @@ DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 
 
 def activation(
-    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Activation, bool] | None:
-    """What one of `ACTIVATIONS` computes with these arguments, and whether in place."""
-    name, in_place, accepted = ACTIVATIONS[func]
-    found, parameter = _USUAL[name], TABLE[name].parameter
-    if len(args) == 1 and len(kwargs) == ("inplace" in kwargs) and not accepted[0]:  # the usual
+    """Return what one of `ACTIVATIONS` computes with these arguments, and whether in place."""
+    found, in_place, accepted = ACTIVATIONS[function]
+    if len(args) == 1 and kwargs.keys() <= {"inplace"} and {} in accepted:
         return found, bool(kwargs.get("inplace", in_place))
-    given = dict(kwargs)
-    if len(args) != 1:
-        names = [parameter[0]] if parameter else list(accepted[-1])
-        if not 1 < len(args) <= len(names) + 2:
-            return None
-        given.update(zip([*names, "inplace"], args[1:], strict=False))
-    in_place = given.pop("inplace", in_place)
-    if parameter and parameter[0] in given:
-        value = given.pop(parameter[0])
-        if type(value) not in (int, float) or not math.isfinite(value):
-            return None
-        found = Activation(name, float(value))
-    if given and not all(type(value) in (int, float, str) for value in given.values()):
+    parameter, _ = TABLE[found.name].parameter or (None, None)
+    names = [*([parameter] if parameter else accepted[-1]), "inplace"]
+    if not 1 <= len(args) <= 1 + len(names):
         return None
+    given = {**kwargs, **dict(zip(names, args[1:], strict=False))}
+    in_place = given.pop("inplace", in_place)
+    if not all(type(value) in (int, float, str) for value in given.values()):
+        return None
+    if parameter in given:
+        value = given.pop(parameter)
+        if isinstance(value, str) or not math.isfinite(value):
+            return None
+        found = Activation(found.name, float(value))
     return (found, bool(in_place)) if given in accepted else None
 
 

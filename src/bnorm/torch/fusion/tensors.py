@@ -1,127 +1,121 @@
-"""The tensors that a fused BatchNorm returns, and how each turns into a plain one."""
+"""A tensor that tells a watcher of its next use, and is a plain tensor from then on."""
 
-import collections
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bnorm.torch import gpu, internals
-from bnorm.torch.fusion import nodes
-from bnorm.torch.fusion.habits import VALUES
-from bnorm.torch.fusion.recipes import Recipe
+from bnorm.torch import internals
+from bnorm.torch.fusion import spellings
+
+Function = Callable[..., Any]
+Arguments = Sequence[Any]
+Keywords = Mapping[str, Any]
+
+_is_traced = torch.compiler.is_dynamo_compiling
+_inspected: list[weakref.ref[Tensor]] = []  # The watched inputs of code that is being compiled.
 
 
-class Open(Tensor):
-    """Its next use may be merged with its BatchNorm. `pending` supplies `__torch_function__`."""
+class Watcher:
+    """It is told of one use of one tensor. This base lets the use go ahead unchanged."""
 
-    recipe: Recipe
+    __slots__ = ()
+
+    def notice(self, tensor: Tensor, user: str) -> None:
+        """Called before a function takes the tensor. `user` is that function's name."""
+
+    def run(self, function: Function, args: Arguments, kwargs: Keywords) -> object:
+        """Call that function. Where it takes several watched tensors, the first one's does."""
+        return function(*args, **kwargs)
+
+    def activate(self, z: Tensor, function: Function, args: Arguments, kwargs: Keywords) -> object:
+        """Called in place of the other two, if the function may be an activation of the tensor."""
+        self.notice(z, function.__name__)
+        return self.run(function, args, kwargs)
 
 
-class Watched(Open):
+class Watched(Tensor):
     """It has its values, so code that bypasses `__torch_function__` reads it like any tensor."""
 
-
-class Pending(Open):
-    """It has a shape and a place in the graph, and no memory."""
-
     @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Reached by what bypasses `__torch_function__`: TorchScript, `vmap`, autograd itself."""
-        internals.map_only(Pending, lambda z: _fill(z, _give_up(z, str(func))), (args, kwargs))
-        with internals.without_dispatch():
-            return func(*args, **(kwargs or {}))
+    def __torch_function__(
+        cls, function: Function, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if _is_traced():  # The compiler traces this method, and must not follow the code below.
+            with internals.without_subclasses():
+                return function(*args, **kwargs)
+        if function in spellings.ACTIVATIONS and args and (watcher := release(args[0])):
+            return watcher.activate(args[0], function, args, kwargs)
+        return _on_other_use(function, len(types) == 1, args, kwargs)
 
 
-def _on_alias(name: str) -> Callable[..., Any]:
-    def method(self: Tensor, *args: Any, **keywords: Any) -> Any:
-        return getattr(self.view_as(self), name)(*args, **keywords)
-
-    return method
-
-
-class Filled(Tensor):
-    """A `Pending` that got its values while others referred to it, so it could not be exchanged."""
-
-    __torch_function__ = internals.NOT_ASKED  # type: ignore[assignment]
-    __torch_dispatch__ = vars(Pending)["__torch_dispatch__"]
+def watch(tensor: Tensor, watcher: Watcher) -> Tensor:
+    tensor._bnorm_watcher = watcher  # type: ignore[attr-defined]
+    tensor.__class__ = Watched
+    return tensor
 
 
-# These refuse any subclass, or would name it.
-READERS = ("numpy", "tolist", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__")
-for _name in READERS:
-    setattr(Filled, _name, _on_alias(_name))
+def release(value: object) -> Watcher | None:
+    """Make a watched tensor plain, and return its watcher."""
+    if type(value) is not Watched:
+        return None
+    value.__class__ = Tensor  # type: ignore[assignment]
+    return value.__dict__.pop("_bnorm_watcher", None)
 
 
-class _Opened(threading.local):
-    def __init__(self) -> None:
-        # Bounded, since no call of the model ends while only its parts are called.
-        self.tensors: collections.deque[weakref.ref[Tensor]] = collections.deque(maxlen=4096)
+def note_use(value: object, user: str) -> Watcher | None:
+    if watcher := release(value):
+        assert isinstance(value, Tensor)
+        watcher.notice(value, user)
+    return watcher
 
 
-opened = _Opened()
+def _values_in(args: Arguments, kwargs: Keywords) -> Iterator[object]:
+    """PyTorch looks for subclasses among the arguments, and in the lists among those."""
+    for value in (*args, *kwargs.values()):
+        yield from value if isinstance(value, list | tuple) else (value,)
 
 
-def open_up(z: Any, recipe: Recipe) -> Tensor:
-    if type(z) is Tensor:
-        if recipe.source is not None:
-            recipe.source.made(z, None)
-        z.__class__ = Watched
-    z.recipe = recipe
-    recipe.link.z = reference = weakref.ref(z)
-    opened.tensors.append(reference)
-    return z
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "another function")
+    is_property = name in ("__get__", "__set__")
+    return getattr(function.__self__, "__name__", "a property") if is_property else name
 
 
-def become(z: Any, other: Tensor) -> None:
-    """The Python object z takes the other's place, and the other z's."""
-    internals.exchange(z, other)
-    z.__class__, other.__class__ = type(other), type(z)
+def _release_inspected(compilation: object) -> None:
+    """A compiled graph refuses a subclass on its first run, and takes it on every later one.
+
+    The compiler must see the class all the same, or its code would not serve the next call.
+    """
+    while _inspected:
+        note_use(_inspected.pop()(), "compiled code")
 
 
-def _give_up(z: Any, user: str) -> Recipe:
-    recipe: Recipe = z.recipe
-    recipe.guess.saw(VALUES)
-    recipe.link.is_observed = True
-    if not recipe.is_used:
-        recipe.habit.reason = f"its output goes to {user}"
-    return recipe
+def _on_other_use(function: Function, is_alone: bool, args: Arguments, kwargs: Keywords) -> object:
+    """`is_alone` says that no other subclass is among the arguments."""
+    if is_inspected := internals.compilation() is not None:
+        _inspected.extend(weakref.ref(value) for value in args if type(value) is Watched)
+        internals.after_each_compilation(_release_inspected)
+    drops_nothing = function in spellings.DROPOUTS and spellings.drops_nothing(kwargs)
+    if is_inspected or drops_nothing or function in spellings.METADATA:
+        with internals.without_subclasses():
+            return function(*args, **kwargs)
+    if function in spellings.CONVERSIONS and is_alone:
+        with internals.without_subclasses():
+            result = function(*args, **kwargs)
+        if result is not args[0]:
+            note_use(args[0], function.__name__)
+        return result
 
-
-def _values(recipe: Recipe) -> Tensor:
-    if recipe.has_left_its_stream():
-        recipe.habit.inputs_change = True  # so it computes at once from now on
-        with gpu.back_on(recipe.stream, recipe.x):
-            return recipe.make()[0]
-    values = recipe.make()[0]
-    if recipe.source is not None:
-        recipe.source.made(values, None)
-    return values
-
-
-def _fill(z: Any, recipe: Recipe) -> None:
-    with internals.unobserved(), internals.without_dispatch():
-        Tensor.data.__set__(z, _values(recipe))  # type: ignore[attr-defined]
-    z.__class__ = Filled
-    del z.recipe
-
-
-def settle(z: Any, user: str) -> None:
-    """Give z its own values, and end its part in fusion."""
-    if not isinstance(z, Open):  # it stood twice among the arguments
-        return
-    recipe = _give_up(z, user)
-    if type(z) is Watched:
-        z.__class__ = Tensor  # type: ignore[assignment]
-        del z.recipe
-        return
-    with internals.unobserved():
-        if recipe.is_used or internals.holders(z) > 1:
-            _fill(z, recipe)
-        else:
-            become(z, nodes.pass_on((_values(recipe),), z))
-            del z.recipe
+    user = _name_of(function)
+    found = [note_use(value, user) for value in _values_in(args, kwargs) if type(value) is Watched]
+    if watcher := next(filter(None, found), None):
+        return watcher.run(function, args, kwargs)
+    # Another thread has released the tensor, or it lies deeper in the arguments.
+    for value in internals.leaves((args, kwargs)):
+        note_use(value, user)
+    with internals.without_subclasses():
+        return function(*args, **kwargs)

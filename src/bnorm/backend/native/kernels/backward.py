@@ -90,7 +90,7 @@ def _coefficients(
 
 def recipe(spec: Spec) -> Recipe:
     activate = formula(spec.activation, spec.dtype)
-    has_residual, gated, only = spec.residual, spec.with_z, selector(spec.masked)
+    has_residual, gated, only = spec.residual, spec.gated, selector(spec.masked)
 
     @inline
     def fetch(t: Tensors, i: int) -> None:

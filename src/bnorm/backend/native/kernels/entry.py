@@ -3,8 +3,8 @@
 import llvmlite.binding as llvm
 import numba
 
-from bnorm.backend.native.job import BLEND_RECORD, ENTRY, RECORD, Spec
-from bnorm.backend.native.kernels import backward, blend, driver, forward, phases, runs
+from bnorm.backend.native.job import ENTRY, RECORD, UPDATE_RECORD, Spec
+from bnorm.backend.native.kernels import backward, driver, forward, phases, runs, update
 
 # Numba's convention puts a place for the result and one for an exception before the arguments.
 _WRAPPER = """
@@ -20,8 +20,8 @@ define void @{entry}(ptr %job) {{
 
 def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
     """An object file with one C function, `void ENTRY(job *)`."""
-    if spec.kernel == "blend":
-        run, record = blend.run, BLEND_RECORD
+    if spec.kernel == "update":
+        run, record = update.run, UPDATE_RECORD
     else:
         source = backward if spec.kernel == "backward" else forward
         step = phases.stepper(source.recipe(spec), spec.dtype)

@@ -149,7 +149,7 @@ def recipe(spec: Spec) -> Recipe:
     if spec.kernel == "copy":
         return Recipe(_fetch, _from_arguments, _copy, None, None, None)
     activate = formula(spec.activation, spec.dtype)
-    has_residual, writes_z, only = spec.residual, spec.with_z, selector(spec.masked)
+    has_residual, only = spec.residual, selector(spec.masked)
 
     @inline
     def terms(t: Tensors, k: Vec, i: int, n: int, zero: Vec) -> tuple[Vec, Vec]:
@@ -162,8 +162,6 @@ def recipe(spec: Spec) -> Recipe:
         z = fma(load(t.x, i, n) - centre, scale, shift)
         if has_residual:
             z += load(t.residual, i, n)
-        if writes_z:
-            put(t.second, i, n, only(t, i, z), False, mode)
         put(t.out, i, n, only(t, i, activate(z, z, t.parameter)[0]), False, mode)
 
     if spec.kernel == "apply":

@@ -183,7 +183,6 @@ def apply(
     x: tl.tensor,
     residual: tl.tensor,
     y: tl.tensor,
-    kept_z: tl.tensor,
     truth: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -247,8 +246,6 @@ def apply(
         z = before_activation(load(x, index, mask), affine, residual, index, mask)
         if truth is not None:
             z = tl.where(counts, z, 0.0)  # where every activation is 0 too
-        if kept_z is not None:
-            put(kept_z, index, mask, z, False)
         z, _ = ACTIVATION(z, z, parameter)
         put(y, index, mask, z, False)
         place, column = advance(place, column, steps, PLANAR)

@@ -1,0 +1,189 @@
+"""The update of a module's running statistics, after the forward that measured its batch.
+
+A back end's kernel does it where the buffers are ordinary. Otherwise the same formula runs in the
+array library's own operations, which a compiler or a tracer can also follow.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from bnorm import arrays, settings
+from bnorm.arrays import SIGNERS, Array, Library
+from bnorm.arrays.base import ITEMSIZES
+from bnorm.arrays.numpy_arrays import dtype_name
+from bnorm.backend import native, triton
+from bnorm.backend.base import Backend, UpdateKernel
+from bnorm.call import run
+from bnorm.definition import running as formulas
+from bnorm.definition.operands import Inputs, Running
+from bnorm.definition.problem import Problem
+from bnorm.definition.statistics import COUNT, MEAN, VAR
+from bnorm.definition.variations import Variation
+from bnorm.dispatch import cache, eligibility, health
+
+if TYPE_CHECKING:
+    from bnorm.backend.triton.launch import Updater
+
+Prepared = TypeVar("Prepared")
+
+GPU_BACKENDS = ("triton", "cudnn")
+# A step of less than half the spacing of a buffer's values is rounded away, so the buffer can come
+# to rest eps / (2 factor) short of its goal. Below these factors, that is more than 4%.
+_LEAST_FACTOR = {"float16": 2**-10 / 0.08, "bfloat16": 2**-7 / 0.08}
+
+_updates = cache.Table["Update"]()
+_poolers = cache.Table["Updater | None"]()
+
+
+def warn_if_too_coarse(running: Running) -> None:
+    factor = 1e-9 if running.factor is None else running.factor  # A plain average's goes to 0.
+    if 0 < factor < _LEAST_FACTOR.get(dtype_name(running.mean.dtype), 0):
+        warnings.warn(
+            f"running statistics in {running.mean.dtype} are too coarse for momentum "
+            f"{running.momentum}, and will stall short of the true values; keep them in float32",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def by_formulas(
+    library: Library,
+    running: Running,
+    mean: Array,
+    var: Array,
+    correction: Array,
+    allowed: Array = None,
+) -> None:
+    """Update from a batch's mean and biased variance. The array `allowed` says whether to."""
+    factor = running.factor
+    if factor is None:
+        factor = formulas.factor(running.rule, None, library.cast(running.counter, mean))
+    old_mean, old_var = library.cast(running.mean, mean), library.cast(running.var, mean)
+    mean, var = formulas.updated(old_mean, old_var, mean, var, factor, correction)
+    mean, var = library.cast(mean, running.mean), library.cast(var, running.var)
+    if running.skip_nonfinite:
+        is_finite = mean.isfinite().all() & var.isfinite().all()
+        allowed = is_finite if allowed is None else allowed & is_finite
+    library.store(running.mean, mean, allowed)
+    library.store(running.var, var, allowed)
+    if running.counter is not None:
+        library.store(running.counter, running.counter + 1, allowed)
+
+
+def with_measured_count(
+    library: Library, running: Running, mean: Array, var: Array, count: Array
+) -> None:
+    """As `by_formulas`, with a count that a GPU or a compiler cannot be asked for.
+
+    Too few values then skip the update, where they would otherwise be an error.
+    """
+    unbiased = running.rule.unbiased
+    correction = count / (count - 1).clip(1) if unbiased else 1
+    by_formulas(library, running, mean, var, correction, count > unbiased)
+
+
+def suits_a_kernel(running: Running) -> bool:
+    """Whether the buffers are dense and of usual types. One with too little memory is an error."""
+    mean = arrays.describe(running.mean, "running_mean")
+    var = arrays.describe(running.var, "running_var")
+    if running.counter is not None:
+        counter = arrays.describe(running.counter, "num_batches_tracked")
+        if (counter.dtype, counter.device) != ("int64", mean.device):
+            return False
+    is_dense = all(info.strides == (1,) and not info.quirk for info in (mean, var))
+    return is_dense and mean.dtype == var.dtype and mean.dtype in ITEMSIZES
+
+
+def _from_backend(
+    backend: Backend, device: str, library: Library, prepare: Callable[[], Prepared]
+) -> Prepared | None:
+    """Return what `prepare` makes, unless the back end may not be used or fails."""
+    if eligibility.objections(
+        backend.name, Problem("forward", 2, 1, 1, "float32", device), library
+    ):
+        return None
+    try:
+        return prepare()
+    except Exception as error:
+        health.drop_for(backend.name, "prepare the update of running statistics", error)
+        return None
+
+
+def pooler(tape: run.Tape) -> "Updater | None":
+    """Return Triton's kernel that pools the moments of all processes and updates, if it serves."""
+    if tape.backend not in GPU_BACKENDS:
+        return None
+    library, device = tape.call.library, tape.call.problem.device
+    key = library, device, settings.current()
+    if key in _poolers:
+        return _poolers[key]
+    found = _from_backend(
+        triton.BACKEND, device, library, lambda: triton.BACKEND.pooler(library, device)
+    )
+    return _poolers.keep(key, found)
+
+
+class Update:
+    """A plan's forward with the update that follows it, for buffers of one kind. It holds none."""
+
+    def __init__(self, plan: run.Plan, running: Running) -> None:
+        self._plan, self._library, problem = plan, plan.call.library, plan.call.problem
+        self._has_mask = problem.masked and problem.size > 0
+        if not self._has_mask:  # One value for each channel is an error before anything is written.
+            formulas.correction(running.rule, problem.count)
+        self.kernel: UpdateKernel | None = None
+        self._is_due = running.mean is not None and problem.count > 0
+        self._is_usual = self._is_due and suits_a_kernel(running)
+        self._is_in_forward = self._is_usual and bool(plan.kernel.updating)
+        self._is_in_forward &= not running.skip_nonfinite
+        if self._is_due:
+            warn_if_too_coarse(running)
+        if self._is_usual and not (self._is_in_forward or self._has_mask):
+            self.kernel = self._kernel(running, problem.count)
+
+    def _kernel(self, running: Running, count: int) -> UpdateKernel | None:
+        problem, library = self._plan.call.problem, self._library
+        is_on_gpu = self._plan.backend in GPU_BACKENDS and not self._has_mask
+        backend = triton.BACKEND if is_on_gpu else native.BACKEND
+        return _from_backend(
+            backend,
+            problem.device,
+            library,
+            lambda: backend.prepare_update(problem, library, running, count),
+        )
+
+    def forward(
+        self, inputs: Inputs, running: Running, variation: Variation | None = None
+    ) -> tuple[Array, run.Tape]:
+        if self._is_in_forward:
+            return run.taped(self._plan, inputs, None, running)
+        y, tape = run.taped(self._plan, inputs, None, variation)
+        if self._is_due:
+            self._follow(tape.stats, running)
+        return y, tape
+
+    def _follow(self, stats: Array, running: Running) -> None:
+        kernel, library, problem = self.kernel, self._library, self._plan.call.problem
+        count = problem.count
+        if self._has_mask:
+            if library.whole(stats) is stats:  # The block is on a device, and so is the count.
+                with_measured_count(library, running, stats[MEAN], stats[VAR], stats[COUNT, 0])
+                return
+            if not (count := int(stats[COUNT, 0])):
+                return
+        correction = formulas.correction(running.rule, count)
+        if self._has_mask and self._is_usual:
+            kernel = self._kernel(running, count)
+        if kernel is not None:
+            kernel.run(stats, running)
+        else:
+            rows = library.rows(stats)
+            by_formulas(library, running, rows[MEAN], rows[VAR], correction)
+
+
+def prepare(plan: run.Plan, running: Running) -> Update:
+    buffers = running.mean, running.var, running.counter
+    signatures = (SIGNERS[type(buffer)](buffer) for buffer in buffers)
+    key = plan, running.rule, running.momentum, running.skip_nonfinite, *signatures
+    return _updates.get(key) or _updates.keep(key, Update(plan, running))

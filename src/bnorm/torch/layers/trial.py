@@ -1,0 +1,165 @@
+"""Try a frozen layer's own forward on a copy, to learn whether it is the formula and no more.
+
+It is if it uses plain arithmetic alone, has no effect of its own, and gives the formula's values
+and gradient. The finding holds for as long as each attribute that the forward read is the same.
+"""
+
+import functools
+import operator
+import random
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bnorm.definition.operands import Inputs, Options
+from bnorm.dispatch import cache
+from bnorm.torch import internals, randomness
+from bnorm.torch.fusion import spellings
+from bnorm.torch.ops import composite
+
+BUFFERS = ("weight", "bias", "running_mean", "running_var")
+
+_USUAL_EPS = (1e-5, 1e-3, 0.0)
+_SIMPLE = (bool, int, float, str, type(None))
+# Anything else, such as a clamp or a branch on a value, could act on data that no trial shows.
+_ARITHMETIC = {
+    *("add", "sub", "rsub", "mul", "div", "truediv", "rtruediv", "rdiv", "neg", "addcmul"),
+    *("pow", "sqrt", "rsqrt", "reciprocal", "batch_norm", "assert", "contiguous", "to", "type_as"),
+    *("reshape", "view", "unsqueeze", "expand", "expand_as", "getitem"),
+}
+_MOST_SETTINGS = 16  # For one class, as when a forward reads a number that changes with each step.
+
+
+class Case(NamedTuple):
+    """All that the finding may depend on in the layer's input."""
+
+    rank: int
+    dtype: torch.dtype
+    needs_gradient: bool
+
+
+class Finding(NamedTuple):
+    eps: float
+    dtype: torch.dtype  # The type of the result.
+    children: tuple[str, ...]  # Those that the forward applies to the result, in order.
+
+
+class _Tried(NamedTuple):
+    settings_of: Callable[[nn.Module], object]  # It reads the attributes that the forward read.
+    settings: object
+    finding: Finding | None
+
+
+_tried = cache.Table[tuple[_Tried, ...]]()
+
+
+class _OnlyArithmetic(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in spellings.METADATA and func.__name__.strip("_") not in _ARITHMETIC:
+            raise ValueError(f"the forward calls {func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+def _mark(called: list[str], name: str, z: Tensor) -> Tensor:
+    """Stand in for a child, and leave a trace that depends on the order of the calls."""
+    called.append(name)
+    return z * 2 + len(called)
+
+
+def _run(
+    layer: nn.Module, kind: type[nn.Module], inputs: Inputs, read: set[str]
+) -> tuple[Tensor, tuple[str, ...]]:
+    """Run the forward on a stand-in for the layer. Return the result and the children it called."""
+    called: list[str] = []
+    given: dict[str, object] = {
+        n: functools.partial(_mark, called, n) for n in internals.children(layer)
+    }
+    buffers = [each.clone() for each in (inputs.weight, inputs.bias, inputs.mean, inputs.var)]
+    given.update(zip(BUFFERS, buffers, strict=True))
+
+    def look_up(double: nn.Module, name: str) -> object:
+        if name in given:
+            return given[name]
+        if name == "__class__" or callable(getattr(kind, name, None)):
+            return object.__getattribute__(double, name)
+        if not isinstance(value := getattr(layer, name), _SIMPLE):
+            raise ValueError(f"the forward reads {name}, which can change unseen")
+        read.add(name)
+        return value
+
+    def refuse(double: nn.Module, name: str, value: object) -> None:
+        raise ValueError(f"the forward sets {name}")
+
+    members = {"__getattribute__": look_up, "__setattr__": refuse}
+    double: nn.Module = object.__new__(type(kind.__name__, (kind,), members))
+    x = inputs.x.clone()
+    with _OnlyArithmetic():
+        result = kind.forward(double, x)
+    if any(map(internals.version, (x, *buffers))):
+        raise ValueError("the forward writes to its input or its buffers")
+    return result, tuple(called)
+
+
+def _wave(size: int, phase: int) -> Tensor:
+    return (torch.arange(size, dtype=torch.float64, device="cpu") * 1.7 + phase).sin()
+
+
+def _agree(got: Tensor, want: Tensor, x: Tensor) -> bool:
+    if got.shape != want.shape or got.requires_grad != want.requires_grad:
+        return False
+    pairs = [(got, want)]
+    if x.requires_grad:
+        dy = _wave(x.numel(), 5).reshape(x.shape)
+        (ours,), (theirs,) = (torch.autograd.grad(y, x, dy, retain_graph=True) for y in (want, got))
+        pairs.append((theirs, ours))
+    return all(torch.allclose(a, b, rtol=1e-6, atol=1e-6) for a, b in pairs)
+
+
+def _try(layer: nn.Module, kind: type[nn.Module], case: Case, read: set[str]) -> Finding | None:
+    own = [internals.buffers(layer)[name] for name in BUFFERS]
+    channels = len(own[0])
+    shape = torch.Size((2, channels, *[3] * (case.rank - 2)))
+    x = _wave(shape.numel(), 0).reshape(shape).requires_grad_(case.needs_gradient)
+    # The variances are near eps, so that another eps gives another result.
+    vectors = [*(_wave(channels, phase) for phase in (1, 2, 3)), (_wave(channels, 4) + 2) * 1e-5]
+    got, children = _run(layer, kind, Inputs(x, *vectors), read)
+    typed = [vector.to(buffer.dtype) for vector, buffer in zip(vectors, own, strict=True)]
+    in_its_types, _ = _run(layer, kind, Inputs(x.to(case.dtype), *typed), read)
+    for eps in (getattr(layer, "eps", 1e-5), *_USUAL_EPS):
+        (want, _, _), called = composite.forward(Inputs(x, *vectors), Options(1, eps)), list[str]()
+        for name in children:
+            want = _mark(called, name, want)
+        if _agree(got, want, x):
+            return Finding(float(eps), in_its_types.dtype, children)
+    return None
+
+
+def _try_anew(layer: nn.Module, kind: type[nn.Module], case: Case) -> _Tried:
+    read: set[str] = set()
+    with internals.unobserved(), randomness.preserved():
+        before = random.getstate()
+        try:
+            finding = _try(layer, kind, case, read)
+        except Exception:  # It is the layer's own code, on input that it may not expect.
+            finding = None
+        finding = finding if random.getstate() == before else None
+    settings_of = operator.attrgetter("training", *sorted(read))
+    return _Tried(settings_of, settings_of(layer), finding)
+
+
+def find(layer: nn.Module, kind: type[nn.Module], case: Case) -> Finding | None:
+    """Return what the forward of `kind` computes for this layer, if that is the formula."""
+    buffers = internals.buffers(layer)
+    types = [buffers[name].dtype for name in BUFFERS]
+    key: Hashable = kind, kind.forward, case, *types, *internals.children(layer)
+    for tried in _tried.get(key, ()):
+        try:
+            if tried.settings_of(layer) == tried.settings:
+                return tried.finding
+        except (AttributeError, RuntimeError):  # One has gone, or has become a tensor.
+            continue
+    tried = _try_anew(layer, kind, case)
+    _tried.keep(key, (tried, *_tried.get(key, ()))[:_MOST_SETTINGS])
+    return tried.finding

@@ -1,0 +1,89 @@
+"""With autotuning on, time a GPU layer's whole step against PyTorch's own operator.
+
+On a small tensor the host's time decides, which a timing of the kernels alone would not show.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from bnorm import settings
+from bnorm.arrays.torch_tensors import TORCH
+from bnorm.call import run, update
+from bnorm.definition.operands import Inputs, Running
+from bnorm.dispatch import health, tuning
+from bnorm.dispatch.store import Timing
+from bnorm.errors import UnsupportedError
+from bnorm.host.timing import interleaved_medians
+from bnorm.torch import internals
+from bnorm.torch.ops import eager, indirect
+from bnorm.torch.ops.composite import Maybe
+from bnorm.torch.ops.request import Request
+
+Value = TypeVar("Value")
+
+
+def _copy(value: Value) -> Value | Tensor:
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().clone().requires_grad_(value.requires_grad)
+
+
+def _step(route: Callable[[Request], Tensor], request: Request, dy: Maybe) -> None:
+    with torch.set_grad_enabled(dy is not None):
+        y = route(request)
+    if dy is not None:
+        sources = [each for each in request.inputs if each is not None and each.requires_grad]
+        torch.autograd.grad(y, sources, dy)
+
+
+def _timings(request: Request, backend: str, device: str) -> list[Timing]:
+    has_backward = request.needs_gradient
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(internals.unobserved())
+        stack.enter_context(settings.changed(autotune=False))
+        if internals.saved_tensor_hooks():  # A checkpoint must not count these tensors as its own.
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+            )
+        running = request.running and Running._make(map(_copy, request.running))
+        copy = Request(Inputs._make(map(_copy, request.inputs)), request.options, running)
+        dy = torch.ones_like(copy.inputs.x) if has_backward else None
+        sides = {
+            "pytorch": functools.partial(_step, indirect.by_stock, copy, dy),
+            backend: functools.partial(_step, eager.forward, copy, dy),
+        }
+        try:
+            sides["pytorch"]()
+        except RuntimeError as error:
+            if health.is_out_of_memory(error):
+                raise
+            return [Timing("pytorch", "module", None, "it does not take these types")]
+        medians = interleaved_medians(sides, tuning.ROUNDS, lambda: TORCH.synchronize(device))
+    return [Timing(name, "module", seconds) for name, seconds in medians.items()]
+
+
+def is_won_by_stock(request: Request) -> bool:
+    """Time the two sides when a problem is first seen, and answer from that ever after."""
+    op = "infer" if request.running is None and not request.needs_gradient else "forward"
+    try:
+        plan = run.plan_forward(op, request.inputs, request.options)
+    except UnsupportedError:
+        return False
+    problem = plan.call.problem
+    if plan.backend not in update.GPU_BACKENDS or not tuning.is_tunable(problem):
+        return False
+    if not (tuning.stored(problem, TORCH, of_module=True) or TORCH.is_capturing(problem.device)):
+        try:
+            with tuning.lock:
+                timings = _timings(request, plan.backend, problem.device)
+        except Exception as error:
+            if not health.is_out_of_memory(error):
+                raise
+            timings = [Timing("pytorch", "module", None, "there was too little memory to time it")]
+        tuning.keep_module_timings(problem, TORCH, timings)
+    return tuning.why_stock(problem, TORCH) is not None

@@ -1,0 +1,159 @@
+"""The operator under autograd, straight to the kernels.
+
+The kernel runs and the running statistics move first, and the result joins the graph afterwards.
+Checkpointing stops its second forward at the last tensor saved, which in stock follows the update.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from bnorm.call import run
+from bnorm.call.run import Tape
+from bnorm.call.step import Step
+from bnorm.definition import statistics, variations
+from bnorm.definition.operands import Inputs, Options, Wanted
+from bnorm.definition.problem import GRADIENTS
+from bnorm.errors import UnsupportedError
+from bnorm.torch import internals
+from bnorm.torch.ops import composite, saving, sync
+from bnorm.torch.ops.composite import Maybe
+from bnorm.torch.ops.request import Request
+
+_NO_GRADIENTS = (None,) * 5
+
+
+class Context(Protocol):
+    """The context of an autograd function, which is also its node in the graph."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: saving.Saved
+
+    def save_for_backward(self, *tensors: Maybe) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
+    def mark_dirty(self, tensor: Tensor) -> None: ...
+
+
+class Node(Context, Protocol):
+    """A BatchNorm in the graph."""
+
+    step: Step | sync.Joined  # It runs the backward.
+    tape: Tape
+    bias: Maybe  # Stock does not save the bias, so a change to it must not be an error.
+    keeps_x: bool
+    held: tuple[object, ...]  # These live until the node has run.
+
+
+def in_order_of(x: Tensor, result: Tensor) -> Tensor:
+    """Return the result with the strides of `empty_like(x)`, as a compiled graph expects."""
+    if x.layout != torch.strided or result.stride() == x.stride():
+        return result
+    if result.stride() == torch.empty_like(x, device="meta").stride():
+        return result
+    return torch.empty_like(x).copy_(result)
+
+
+@functools.cache
+def wanted(flags: tuple[bool, ...], gated: bool) -> Wanted:
+    """`flags` says which of x, weight, bias and residual need a gradient."""
+    needs = frozenset(name for name, flag in zip(GRADIENTS, flags, strict=False) if flag)
+    return Wanted(needs, gated=gated)
+
+
+def kernels_can_take(dy: Tensor) -> bool:
+    """They cannot if the gradient must itself be differentiated or traced, or has no memory."""
+    return (
+        type(dy) is Tensor
+        and not (internals.in_compiled_autograd() or torch.is_grad_enabled())
+        and not internals.is_intercepted()
+        and internals.has_memory(dy)
+    )
+
+
+def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Options]:
+    """Describe the node's forward again, for `composite` to go through."""
+    call, stats = node.tape.call, torch.as_tensor(node.tape.stats)
+    problem = call.problem
+    inputs = composite.as_in_forward(x, weight, node.bias, stats, problem.frozen)
+    renorm = stats[statistics.RENORM] if problem.renorm else None
+    variation = variations.of(node.tape.mask, problem.ghost, renorm)
+    return inputs, Options(call.layout.axes[0], problem.eps, problem.activation, None, variation)
+
+
+def _gradients(node: Node, dy: Tensor) -> Sequence[Maybe]:
+    x, weight, other = node.saved_tensors
+    flags, activation = node.needs_input_grad, node.tape.call.problem.activation
+    *_, needs_dresidual, _ = flags
+    gated = other is not None and saving.gradient_from_y(activation)
+    if kernels_can_take(dy) or isinstance(node.step, sync.Joined):
+        # Without an activation or a mask, the residual's gradient is dy itself.
+        passes_on = needs_dresidual and activation is None and node.tape.mask is None
+        asked = wanted(flags[:3] if passes_on else flags, gated)
+        try:
+            # If x was not kept, no gradient that is asked for depends on it.
+            grads = node.step.backward(node.tape, x if node.keeps_x else dy, dy, other, asked)
+        except UnsupportedError:
+            if dy.is_cpu or isinstance(node.step, sync.Joined):
+                raise
+        else:
+            return (*grads[:3], dy) if passes_on else grads
+    x = x if x is not None and node.keeps_x else torch.zeros_like(dy)
+    inputs, options = differentiable(node, x, weight)
+    gate = other if gated else None
+    grads = composite.backward(dy, inputs._replace(residual=other), options, gate)
+    return [grad if flag else None for grad, flag in zip(grads, flags, strict=False)]
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Node,
+        x: Tensor,
+        weight: Maybe,
+        bias: Maybe,
+        residual: Maybe,
+        done: tuple[Tensor, Step | sync.Joined, Tape],
+    ) -> Tensor:
+        y, ctx.step, ctx.tape = done
+        problem = ctx.tape.call.problem
+        kept, weight, other = saving.for_backward(
+            x, weight, residual, y, problem.frozen, problem.activation
+        )
+        ctx.bias, ctx.keeps_x = bias, kept is x
+        ctx.save_for_backward(kept, weight, other)
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Node, dy: Maybe) -> tuple[Maybe, ...]:
+        ctx.held = ()
+        if dy is None:  # A fused activation was the only user, and has done this node's work.
+            return _NO_GRADIENTS
+        return *_gradients(ctx, dy), None
+
+
+internals.node_class(_Normalize).held = ()
+attach = internals.direct_apply(_Normalize)
+
+
+def forward(request: Request) -> Tensor:
+    """Run any call that the kernels can serve, and keep its step if the request has a key."""
+    inputs, options, running = request.inputs, request.options, request.running
+    x, needs_gradient = inputs.x, request.needs_gradient
+    step: Step | sync.Joined
+    if request.peers is not None:
+        y, tape, step = sync.compute(request)
+    else:
+        op = "infer" if running is None and not needs_gradient else "forward"
+        plan = run.plan_forward(op, inputs, options)
+        step = Step(plan, running)
+        y, tape = step.compute(inputs, running, run.checked(plan, options.variation))
+        if request.key is not None and y.stride() == x.stride():
+            step.keep(request.key.arrays, request.key.conditions, inputs, running)
+    y = in_order_of(x, y)
+    if not needs_gradient:
+        return y
+    return attach(x, inputs.weight, inputs.bias, inputs.residual, (y, step, tape))

@@ -1,0 +1,1 @@
+"""What users call on a whole model: `compare`, `report`, `fold`, `recalibrate` and `from_layer`."""

@@ -1,0 +1,86 @@
+"""What became of each BatchNorm in a model."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from bnorm.definition import activations
+from bnorm.torch.layers import takeover
+from bnorm.torch.layers.base import OURS, Base
+from bnorm.torch.layers.common import Ours, modules_of
+from bnorm.torch.tools import prediction
+from bnorm.torch.tools.prediction import Outcome
+
+_NOT_CALLED = Outcome(reason="it has not run with gradients, and only a backward is fused")
+
+
+class Entry(NamedTuple):
+    name: str
+    converted: bool
+    fused: str | None  # What was merged with it, such as "relu".
+    reason: str | None  # Why it was not converted, or not fused.
+
+
+class Report(list[Entry]):
+    _is_prediction = False
+
+    def __str__(self) -> str:
+        width = max((len(entry.name) for entry in self), default=0)
+        lines = []
+        for name, converted, fused, reason in self:
+            outcome = "converted, not fused" if converted else "left alone"
+            lines.append(
+                f"{name:<{width}}  {f'fused with {fused}' if fused else f'{outcome}: {reason}'}"
+            )
+        counts = (
+            f"{sum(e.converted for e in self)} converted, {sum(bool(e.fused) for e in self)} fused"
+        )
+        lines.append(f"{len(self)} BatchNorm modules: {counts}")
+        if self._is_prediction:
+            lines.append("This is a prediction. Call the model, uncompiled and with gradients.")
+        return "\n".join(lines)
+
+
+def _why_not_converted(module: nn.Module) -> str:
+    if reason := vars(module).get("_bnorm_not_folded"):
+        return f"it was not folded, as {reason}"
+    if type(module) in OURS:
+        return takeover.obstacle(module) or "convert has not been called"
+    taken_by_fuse = f"{type(module).__name__} is a subclass or a frozen layer, which fuse takes"
+    return takeover.obstacle(module) or taken_by_fuse
+
+
+def _recorded(layer: nn.Module) -> Outcome | None:
+    """Return what the layer's last call with gradients did, if it has had one since `fuse`."""
+    record = layer._bnorm_record if isinstance(layer, Ours) else None
+    if record is None or not (record["fused"] or record["reason"]):
+        return None
+    return Outcome(record["fused"], record["reason"])
+
+
+def _outcome(layer: nn.Module, predicted: Outcome | None) -> Outcome:
+    if not isinstance(layer, Ours):
+        return Outcome(reason=_why_not_converted(layer))
+    if recorded := _recorded(layer):
+        return recorded
+    if isinstance(layer, Base) and (own := activations.parse(layer.activation)):
+        return Outcome(fused=own.name)
+    if layer._bnorm_record is None:
+        return Outcome(reason="fuse has not been called since it joined the model")
+    return predicted or _NOT_CALLED
+
+
+def report(model: nn.Module) -> Report:
+    """List each BatchNorm, with what its last call with gradients did. Print it for a table.
+
+    Until the model has had such a call, the entries are a prediction.
+    """
+    modules_of(model)
+    layers = {name: each for name, each in model.named_modules() if takeover.is_layer(each)}
+    fused = [each for each in layers.values() if isinstance(each, Ours) and each._bnorm_record]
+    entries = Report()
+    entries._is_prediction = bool(fused) and not any(map(_recorded, fused))
+    predicted = prediction.predict(model) if entries._is_prediction else {}
+    for name, layer in layers.items():
+        entries.append(Entry(name, isinstance(layer, Ours), *_outcome(layer, predicted.get(name))))
+    return entries
