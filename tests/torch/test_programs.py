@@ -58,20 +58,20 @@ def logger(model, number):
 
 def tensor_hook(model, number, a, b):
     # Stock PyTorch crashes on a hook for a view whose base changed, unless grad_fn is read first.
-    if a.requires_grad and (not a._is_view() or a.grad_fn):
+    if model.takes_hooks and a.requires_grad and (not a._is_view() or a.grad_fn):
         a.register_hook(lambda g: logger(model, number)([g])[0])
     return a
 
 
 def node_hook(model, number, a, b):
     """On a node with one input. A BatchNorm's has fewer edges than PyTorch's has results."""
-    if a.grad_fn is not None and len(a.grad_fn.next_functions) == 1:
+    if model.takes_hooks and a.grad_fn is not None and len(a.grad_fn.next_functions) == 1:
         a.grad_fn.register_hook(lambda results, upstream: logger(model, number)(results))
     return a
 
 
 def hook_on_the_node_before(model, number, a, b):
-    if a.grad_fn is not None and (before := a.grad_fn.next_functions[0][0]) is not None:
+    if model.takes_hooks and a.grad_fn and (before := a.grad_fn.next_functions[0][0]):
         before.register_prehook(logger(model, number))
     return a
 
@@ -130,9 +130,20 @@ def within(context):
     return scope
 
 
+def checkpointed(reentrant):
+    def scope(function, *values):
+        versions = [each._version for each in values]
+        results = checkpoint(function, *values, use_reentrant=reentrant)
+        if [each._version for each in values] != versions:
+            raise RuntimeError("a function that changes its inputs cannot be run twice")
+        return results
+
+    return scope
+
+
 SCOPES = [
-    *[functools.partial(checkpoint, use_reentrant=False)] * 3,
-    *[functools.partial(checkpoint, use_reentrant=True)] * 2,
+    *[checkpointed(reentrant=False)] * 3,
+    *[checkpointed(reentrant=True)] * 2,
     within(save_on_cpu),
     within(lambda: saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)),
     within(lambda: FlopCounterMode(display=False)),
@@ -160,7 +171,7 @@ class Program(nn.Module):
         return tuple(values)
 
     def forward(self, x, steps):
-        self.log, self.edges = collections.defaultdict(list), []
+        self.log, self.edges, self.takes_hooks = collections.defaultdict(list), [], True
         values = self.run(steps, x * 1, x.cos())
         return values[-1], values[len(values) // 2]
 
@@ -225,11 +236,11 @@ def on_another_thread(model, outputs, leaves):
 
 
 def on_two_threads(model, outputs, leaves):
-    loss, before = loss_of(outputs), copy.deepcopy(model.state_dict())
+    # The passes would race to log, and a checkpoint's second forwards to hook and to update.
+    loss, before, model.takes_hooks = loss_of(outputs), copy.deepcopy(model.state_dict()), False
     with ThreadPoolExecutor(2) as pool:
         options = {"retain_graph": True, "allow_unused": True}
         passes = [pool.submit(grad, loss * n, leaves, **options) for n in (1, 2)]
-    # The passes race to log, and to update the statistics in the second forwards of checkpoints.
     model.log.clear()
     model.load_state_dict(before)
     return [each.result() for each in passes]
@@ -272,7 +283,7 @@ def outcome(model, x, steps, ending, seed):
     leaves = [x, *(p for p in model.parameters() if p.requires_grad)]
     result = ending(model, outputs, leaves) if torch.is_grad_enabled() else None
     gradients = [leaf.grad for leaf in leaves]
-    return outputs, result, gradients, dict(model.log), model.state_dict()
+    return [each * 1 for each in outputs], result, gradients, dict(model.log), model.state_dict()
 
 
 def check(seed, dtype, counts):
@@ -286,9 +297,14 @@ def check(seed, dtype, counts):
         if call and random.random() < 0.5:
             steps[random.randrange(len(steps))] = draw_step(random)
         ending, before = random.choice(ENDINGS), copy.deepcopy(stock.state_dict())
-        given = torch.randn(8, 3, dtype=dtype), cut(random, steps), ending, seed + call
+        x, scoped = torch.randn(8, 3, dtype=dtype), cut(random, steps)
+        given = x, scoped, ending, seed + call
         with torch.set_grad_enabled(mode != "no_grad"):
             try:
+                if scoped != steps:
+                    # Under hooks PyTorch misses a change to a saved tensor, and gives garbage.
+                    outcome(stock, x, steps, ending, seed + call)
+                    stock.load_state_dict(before)
                 want = outcome(stock, *given)
             except (RuntimeError, AssertionError):
                 # The program is not valid. Its failure must leave no trace on later calls.

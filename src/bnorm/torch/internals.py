@@ -197,6 +197,13 @@ saved_tensor_hooks: Callable[[], tuple[Callable[[Tensor], object], Callable[[obj
 )
 
 
+def edge_to(tensor: Tensor) -> Tensor:
+    """Return a tensor whose gradient goes to this one's node, and which holds no memory."""
+    alias = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)  # A view would keep its base.
+    alias.data = tensor.new_empty(0)
+    return alias
+
+
 def is_newest(node: Any) -> bool:
     """Whether this thread has added no node to any graph since this one."""
     return node._sequence_nr() + 1 == torch.autograd._get_sequence_nr()

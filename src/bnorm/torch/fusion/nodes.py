@@ -35,6 +35,7 @@ _BACKWARDS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
     "hardswish": lambda dy, z, p: _aten.hardswish_backward(dy, z),
     "gelu": lambda dy, z, p: _aten.gelu_backward(dy, z),
 }
+_CURVED = ("silu", "hardswish", "gelu")  # Their gradients depend on z smoothly.
 
 
 class Node(eager.Context, Protocol):
@@ -42,43 +43,22 @@ class Node(eager.Context, Protocol):
     activation: Activation
     z: Callable[[], Maybe]  # It gives z for as long as anyone else holds z.
     is_observed: bool  # Someone has touched z, or this node, since the activation.
-    in_place_of_z: Maybe  # Zeros, through which a second derivative reaches the node of z.
-
-
-class _StandIn(torch.autograd.Function):
-    """Give other values the place of z in the graph, without keeping z alive."""
-
-    @staticmethod
-    def forward(ctx: eager.Context, z: Tensor, values: tuple[Tensor]) -> Tensor:
-        return values[0]
-
-    @staticmethod
-    def backward(ctx: eager.Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-_stand_in = internals.direct_apply(_StandIn)
-
-
-def _is_output_of(norm: object, tensor: Tensor) -> bool:
-    return tensor.grad_fn is norm
+    edge_to_z: Maybe  # It has no values. A second derivative reaches the node of z through it.
 
 
 def _unchanged_z(node: Node) -> Maybe:
     z = None if internals.in_compiled_autograd() else node.z()
-    if z is None:
-        return None
-    tensors.note_use(z, "backward")
-    return z if _is_output_of(node.norm, z) and not internals.version(z) else None
+    with internals.without_subclasses():
+        return None if z is None or internals.version(z) else z.detach()
 
 
-def _z_again(node: Node, dy: Tensor) -> Tensor:
+def _values_of_z(node: Node, dy: Tensor) -> Tensor:
     """Return z, or a tensor at which the activation has the same gradient."""
-    norm, z = node.norm, _unchanged_z(node)
+    norm = node.norm
     try:
         x, weight, gate = node.saved_tensors
     except RuntimeError:  # x was changed in place, which matters only to the BatchNorm's node.
-        if z is None:
+        if (z := _unchanged_z(node)) is None:
             raise
         return z
     if x is None:
@@ -89,11 +69,14 @@ def _z_again(node: Node, dy: Tensor) -> Tensor:
         with contextlib.suppress(UnsupportedError):
             return stages.apply(norm.tape, x, None, None)
     z, _, _ = composite.forward(*eager.differentiable(norm, x, weight))
-    return z if node.in_place_of_z is None else z.detach() + node.in_place_of_z
+    return z
 
 
 def _gradient_of_z(node: Node, dy: Tensor) -> Tensor:
-    z, activation = _z_again(node, dy), node.activation
+    z, activation = _values_of_z(node, dy), node.activation
+    if torch.is_grad_enabled() and node.edge_to_z is not None:
+        node.edge_to_z.data = z.new_zeros(()).expand(z.shape)
+        z = z.detach() + node.edge_to_z
     if activation.name == "silu" and torch.is_grad_enabled():  # PyTorch's has no derivative.
         return activation.gradient(z, dy, torch)
     return _BACKWARDS[activation.name](dy, z, activation.parameter)
@@ -103,6 +86,12 @@ def _zero_gradients(norm: eager.Node, dy: Tensor) -> list[Maybe]:
     per_channel = (norm.tape.call.problem.channels,)
     pairs = zip((dy.shape, per_channel, per_channel), norm.needs_input_grad, strict=False)
     return [dy.new_zeros(shape) if is_needed else None for shape, is_needed in pairs]
+
+
+def _has_sign_of_z(activation: Activation, in_place: bool) -> bool:
+    """Whether PyTorch's own backward would read y, and not z."""
+    is_leaky = activation.name == "leaky_relu" and in_place and activation.parameter >= 0
+    return activation.name == "relu" or is_leaky
 
 
 class _Activate(torch.autograd.Function):
@@ -115,7 +104,10 @@ class _Activate(torch.autograd.Function):
         bias: Maybe,
         call: tuple[eager.Node, tuple[Activation, bool], Maybe, Function, Arguments, Keywords],
     ) -> Tensor:
-        norm, (activation, in_place), gate, function, args, kwargs = call
+        norm, (activation, in_place), ctx.edge_to_z, function, args, kwargs = call
+        gate = None
+        if not (norm.keeps_x or _has_sign_of_z(activation, in_place)):
+            gate = z.clone() if in_place else z.detach()
         y = function(*args, **kwargs)
         ctx.norm, ctx.activation = norm, activation
         if in_place:
@@ -125,7 +117,7 @@ class _Activate(torch.autograd.Function):
             tensors.watch(z, _Activated(ctx))
         if norm.keeps_x:
             ctx.save_for_backward(x, weight, None)
-        else:
+        else:  # Backward cannot rebuild z, so it gets what stock would save.
             ctx.save_for_backward(None, None, y if gate is None else gate)
         ctx.set_materialize_grads(False)
         return y
@@ -163,10 +155,6 @@ class _Activated(tensors.Watcher):
 
     def notice(self, tensor: Tensor, user: str) -> None:
         self._node.is_observed = True
-        if _is_output_of(self._node.norm, tensor):
-            with internals.unobserved():
-                zeros = tensor.new_zeros(()).expand_as(tensor)
-                self._node.in_place_of_z = _stand_in(tensor, (zeros,))
 
 
 def _edges(node: Node) -> tuple[object, ...]:
@@ -187,7 +175,7 @@ def _register_hook(node: Node, hook: Callable[[Any, Any], Any]) -> object:
 
 
 _Nodes = internals.node_class(_Activate)
-_Nodes.z, _Nodes.is_observed, _Nodes.in_place_of_z = staticmethod(lambda: None), False, None
+_Nodes.z, _Nodes.is_observed = staticmethod(lambda: None), False
 _Nodes.next_functions, _Nodes.register_hook = property(_edges), _register_hook
 _apply = internals.direct_apply(_Activate)
 
@@ -201,11 +189,6 @@ def activate(
     kwargs: Keywords,
 ) -> Tensor:
     """Call an activation of z, which is its first argument, and give the result a fused node."""
-    z, gate = args[0], None
-    if not norm.keeps_x:
-        # Backward cannot rebuild z, so it saves what stock does: y where y has the sign of z.
-        activation, in_place = spelled
-        is_leaky = activation.name == "leaky_relu" and in_place and activation.parameter >= 0
-        if not (activation.name == "relu" or is_leaky):
-            gate = _stand_in(z, (z.detach().clone() if in_place else z.detach(),))
-    return _apply(z, *sources, (norm, spelled, gate, function, args, kwargs))
+    z, (activation, _) = args[0], spelled
+    edge = internals.edge_to(z) if activation.name in _CURVED or not norm.keeps_x else None
+    return _apply(z, *sources, (norm, spelled, edge, function, args, kwargs))
