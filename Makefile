@@ -48,6 +48,7 @@ bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/activations.py
 	$(BIN)/python benchmarks/variations.py
 	$(BIN)/python benchmarks/gpu_host.py
+	$(MODELS)/bin/python benchmarks/small_work.py
 	$(MODELS)/bin/python benchmarks/models.py
 	$(BIN)/python benchmarks/chart.py
 

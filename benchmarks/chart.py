@@ -56,7 +56,7 @@ def models(source: str, target: str) -> None:
         sides.items(), COLOURS.values(), (-0.2, 0.2), strict=True
     ):
         rows = [row + shift for row in range(len(names))]
-        gains = [results["speed"][f"{name} NCHW"]["speedup"][side] for name in names]
+        gains = [results["speed"][f"{name} NCHW"]["default"]["speedup"][side] for name in names]
         shares = [
             results["memory"][name][side] / results["memory"][name]["stock"] for name in names
         ]

@@ -5,13 +5,14 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 
 from bnorm.backend.native import processor
 from bnorm.host import process
 
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+ALLOCATORS = {"default": {}, "warm": WARM_ALLOCATOR}
 # OpenMP's idle threads spin for a few milliseconds after a parallel region.
 _QUIET_SECONDS = 0.01
 _SAMPLE_SECONDS = 0.02
@@ -48,6 +49,15 @@ def rounds_of(
 
 def medians(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in rounds_of(sides, rounds).items()}
+
+
+def speedup(theirs: Sequence[float], ours: Sequence[float]) -> float:
+    """A shared machine's speed drifts, so the sides are compared within each round."""
+    return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def machine(*packages: str) -> dict[str, object]:

@@ -3,12 +3,15 @@
 import argparse
 import contextlib
 import functools
+import io
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 from subprocess import PIPE
@@ -20,6 +23,8 @@ import networks
 SIDES = ("stock", "fuse", "recompute", "checkpointing")
 INFERRING = ("stock inference", "fuse inference", "fold inference")
 COMPILED = ("compile", "fuse + compile", "convert + compile")
+RELEASED = "released fuse"
+_RELEASE = Path("build/release").absolute()
 # Freed blocks go straight back to the system, so the peak is of memory in use, whoever holds it.
 _EXACT_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -37,25 +42,56 @@ def _step_in(child: subprocess.Popen[str]) -> float:
     return float(child.stdout.readline())
 
 
-def speeds(name: str, layout: str, rounds: int, sides: Sequence[str]) -> dict[str, Any]:
+def _variables(side: str, allocator: str) -> dict[str, str]:
+    source = {"PYTHONPATH": str(_RELEASE / "src")} if side == RELEASED else {}
+    return os.environ | harness.ALLOCATORS[allocator] | source
+
+
+def unpack_release(commit: str) -> None:
+    shutil.rmtree(_RELEASE, ignore_errors=True)
+    archive = subprocess.check_output(["git", "archive", commit, "src"])
+    tarfile.open(fileobj=io.BytesIO(archive)).extractall(_RELEASE, filter="data")
+
+
+def speeds(case: str, allocator: str, rounds: int, sides: Sequence[str]) -> dict[str, Any]:
     """Each side is a process, since in one heap each would change the page faults of the others."""
     with contextlib.ExitStack() as children:
         steps = {}
         for side in sides:
-            command = _command("serve", name, layout, side)
-            child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+            command, variables = _command("serve", *case.split(), side), _variables(side, allocator)
+            child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables)
             steps[side] = functools.partial(_step_in, children.enter_context(child))
         losses = [step() for step in steps.values()]
         if not all(abs(loss / losses[0] - 1) < 5e-3 for loss in losses):
             raise SystemExit(f"the first losses of {sides} disagree: {losses}")
         harness.rounds_of(steps, 2, warm=False)
         taken = harness.rounds_of(steps, rounds, warm=False)
-    # Steps are long, and a shared machine's speed drifts, so each is compared within its round.
-    speedup = {
-        side: statistics.median(a / b for a, b in zip(taken[sides[0]], times, strict=True))
-        for side, times in taken.items()
-    }
-    return {"seconds": statistics.median(taken[sides[0]]), "speedup": speedup}
+    stock = taken[sides[0]]
+    speedup = {side: harness.speedup(stock, times) for side, times in taken.items()}
+    return {"seconds": statistics.median(stock), "speedup": speedup}
+
+
+def speed_table(
+    title: str, cases: Sequence[str], rounds: int, sides: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """Print each side's speed with the default allocator and with the warm one."""
+    _, *others = sides
+    print(f"\n| {title}: default / warm | Stock, ms | {' | '.join(others)} |")
+    print("|---|" + "--:|" * len(sides))
+    results = {}
+    for case in cases:
+        found = results[case] = {a: speeds(case, a, rounds, sides) for a in harness.ALLOCATORS}
+        times = " / ".join(f"{each['seconds'] * 1e3:.0f}" for each in found.values())
+        ratios = (" / ".join(f"{f['speedup'][s]:.2f}x" for f in found.values()) for s in others)
+        harness.row(case, times, *ratios)
+
+    def mean(side: str, allocator: str) -> float:
+        return statistics.geometric_mean(r[allocator]["speedup"][side] for r in results.values())
+
+    if len(cases) > 1:
+        means = (" / ".join(f"{mean(s, a):.2f}x" for a in harness.ALLOCATORS) for s in others)
+        harness.row("Geometric mean", "", *means)
+    return results
 
 
 def peak(name: str, side: str) -> None:
@@ -81,15 +117,23 @@ def peak_in_child(name: str, side: str) -> int:
     return int(subprocess.check_output(command, env=os.environ | _EXACT_ALLOCATOR))
 
 
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+def memory_table(names: Sequence[str]) -> dict[str, dict[str, int]]:
+    print(f"\n| Peak memory against stock | Stock, MB | {' | '.join(SIDES[1:])} |")
+    print("|---|" + "--:|" * len(SIDES))
+    results = {}
+    for name in names:
+        found = results[name] = {side: peak_in_child(name, side) for side in SIDES}
+        shares = (f"{found[side] / found['stock']:.0%}" for side in SIDES[1:])
+        harness.row(name, f"{found['stock'] / 1e6:.0f}", *shares)
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tables = ["speed", "memory", "inference", "compile"]
+    tables = ["speed", "release", "memory", "inference", "compile"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--models", nargs="+", choices=networks.NETWORKS, default=networks.NETWORKS)
+    parser.add_argument("--release", default="baee038", help="the commit to compare with")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--output", type=Path, default=Path("build/models.json"))
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
@@ -99,38 +143,18 @@ def main() -> None:
         {"serve": serve, "peak": peak}[function](*given)
         return
 
-    results: dict[str, dict[str, Any]] = {table: {} for table in arguments.tables}
-    cases = [f"{name} {layout}" for name in arguments.models for layout in ("NCHW", "NHWC")]
-    if "speed" in results:
-        print("| Speed against stock | Stock, ms | fuse | recompute | checkpointing |")
-        print("|---|--:|--:|--:|--:|")
-        for case in cases:
-            found = results["speed"][case] = speeds(*case.split(), arguments.rounds, SIDES)
-            ratios = (f"{found['speedup'][side]:.2f}x" for side in SIDES[1:])
-            row(case, f"{found['seconds'] * 1e3:.0f}", *ratios)
-    if "memory" in results:
-        print("\n| Peak memory against stock | Stock, MB | fuse | recompute | checkpointing |")
-        print("|---|--:|--:|--:|--:|")
-        for name in arguments.models:
-            found = {side: peak_in_child(name, side) for side in SIDES}
-            results["memory"][name] = found
-            shares = (f"{found[side] / found['stock']:.0%}" for side in SIDES[1:])
-            row(name, f"{found['stock'] / 1e6:.0f}", *shares)
-    if "inference" in results:
-        print("\n| Inference against stock | Stock, ms | fuse | fold |\n|---|--:|--:|--:|")
-        for case in cases:
-            found = results["inference"][case] = speeds(*case.split(), arguments.rounds, INFERRING)
-            ratios = (f"{found['speedup'][side]:.2f}x" for side in INFERRING[1:])
-            row(case, f"{found['seconds'] * 1e3:.0f}", *ratios)
-    if "compile" in results:
-        print("\n| Under torch.compile | Stock, ms | fuse | convert |\n|---|--:|--:|--:|")
-        name = next(iter(arguments.models))
-        found = results["compile"][name] = speeds(name, "NCHW", arguments.rounds, COMPILED)
-        row(
-            f"{name} NCHW",
-            f"{found['seconds'] * 1e3:.0f}",
-            *(f"{found['speedup'][side]:.2f}x" for side in COMPILED[1:]),
-        )
+    names, rounds = list(arguments.models), arguments.rounds
+    cases = [f"{name} {layout}" for name in names for layout in ("NCHW", "NHWC")]
+    if "release" in arguments.tables:
+        unpack_release(arguments.release)
+    makers = {
+        "speed": lambda: speed_table("Training", cases, rounds, SIDES),
+        "release": lambda: speed_table("Training", cases, rounds, ("stock", "fuse", RELEASED)),
+        "memory": lambda: memory_table(names),
+        "inference": lambda: speed_table("Inference", cases, rounds, INFERRING),
+        "compile": lambda: speed_table("Under torch.compile", cases[:1], rounds, COMPILED),
+    }
+    results = {table: makers[table]() for table in arguments.tables}
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(
         json.dumps(results | {"machine": harness.machine("torch")}, indent=1)

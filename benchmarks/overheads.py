@@ -13,15 +13,12 @@ from collections.abc import Callable
 import harness
 import numpy as np
 import torch
+from harness import row
 
 import bnorm
 import bnorm.torch
 
 _FIRST_RESULT = "import bnorm, numpy; bnorm.forward(numpy.ones((8, 16, 4, 4), 'f4'))"
-
-
-def row(what: str, figure: str) -> None:
-    print(f"| {what} | {figure} |", flush=True)
 
 
 def small_calls() -> None:

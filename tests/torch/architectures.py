@@ -35,7 +35,7 @@ class Dataflow(TorchDispatchMode):
                     last.register_forward_hook(lambda m, i, z, n=name: self.start(n, z))
 
     def start(self, layer, z):
-        self.waiting[z], self.found[layer] = layer, []
+        self.waiting[z] = layer
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__.rstrip("_")
@@ -45,14 +45,8 @@ class Dataflow(TorchDispatchMode):
         layers = [self.waiting.pop(t) for t in tensors if t in self.waiting]
         if name == "clone" and layers:  # an in-place activation's copy of its input
             self.waiting[args[0]] = layers[0]
-        elif (
-            name == "add" and len(tensors) == 2 and len({(t.shape, t.dtype) for t in tensors}) == 1
-        ):
-            if layer := next((each for each in layers if not self.found[each]), None):
-                self.found[layer].append("add")
-                self.waiting[result] = layer
         elif name in ACTIVATIONS and layers:
-            self.found[layers[0]].append("relu6" if name == "hardtanh" else name)
+            self.found[layers[0]] = "relu6" if name == "hardtanh" else name
         if "batch_norm" in name:
             self.start(self.layer, result[0])
         return result
@@ -125,7 +119,7 @@ MODELS = {
 class Result(NamedTuple):
     layers: int
     could: int
-    did: int  # and with all that could be merged
+    did: int
     errors: tuple[float, float, float]  # of outputs, gradients and buffers
 
 
@@ -158,10 +152,10 @@ def measure(build):
     with Dataflow(watched) as flow:
         torch.manual_seed(1)
         watched(x)
-    could = {name: " + ".join(uses) for name, uses in flow.found.items() if uses}
+    could = flow.found
 
     errors = []
-    for training in True, False, True:  # the first call watches, and the others compute ahead
+    for training in True, False, True:
         pairs = zip(step(fused.train(training), x), step(stock.train(training), x), strict=True)
         errors.append([((got - want).norm() / want.norm()).item() for got, want in pairs])
     report = bt.report(fused)
@@ -184,8 +178,8 @@ def main():
     layers, could, did = (sum(result[column] for result in results) for column in range(3))
     print(f"| All {len(names)} | {layers} | {could} | {did} | | | |\n")
     print(*(f"{p} {metadata.version(p)}" for p in ("torch", "torchvision", "timm", "transformers")))
-    if did < 0.95 * could or not all(e < TOLERANCE for result in results for e in result.errors):
-        sys.exit(f"fewer than 95% fused, or an error is not below {TOLERANCE}")
+    if did < 0.99 * could or not all(e < TOLERANCE for result in results for e in result.errors):
+        sys.exit(f"fewer than 99% fused, or an error is not below {TOLERANCE}")
 
 
 if __name__ == "__main__":
