@@ -50,7 +50,8 @@ def _variables(side: str, allocator: str) -> dict[str, str]:
 def unpack_release(commit: str) -> None:
     shutil.rmtree(_RELEASE, ignore_errors=True)
     archive = subprocess.check_output(["git", "archive", commit, "src"])
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(_RELEASE, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(_RELEASE, filter="data")
 
 
 def speeds(case: str, allocator: str, rounds: int, sides: Sequence[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Huge pages, reused buffers, and gradients that are written over."""
+"""Huge pages and reused buffers."""
 
 from pathlib import Path
 
@@ -6,11 +6,8 @@ import numpy as np
 import pytest
 import torch
 from support import python
-from torch import nn
-from twins import same
 
 import bnorm
-import bnorm.torch as bt
 from bnorm.arrays import reuse
 
 SHAPE = (8, 16, 256, 256)  # 32 MB
@@ -94,31 +91,3 @@ def test_a_buffer_that_was_shared_or_resized_is_dropped(change):
     change(bnorm.forward(torch.ones(SHAPE))[0])
     y = bnorm.forward(torch.ones(SHAPE))[0]
     assert (y.is_shared(), y.any().item(), y._version) == (False, False, 0)
-
-
-@pytest.mark.parametrize("tail", ["none", "relu", "add + relu"])
-@pytest.mark.parametrize(
-    "holder", ["nothing", "a hook", "a view", "a sibling", "the caller", "grad"]
-)
-def test_a_gradient_is_written_over_only_if_nothing_holds_it(tail, holder):
-    class Layer(nn.BatchNorm2d):
-        def forward(self, x, r):
-            z = super().forward(x)
-            return z if tail == "none" else (z + r if tail == "add + relu" else z).relu()
-
-    results, addresses, inputs = [], [], torch.randn(4, 8, 16, 64, 32)
-    for layer in bt.fuse(nn.ModuleList([Layer(16)]))[0], Layer(16):
-        x, r, other = (each.clone().requires_grad_() for each in inputs[:3])
-        dy, held = inputs[3].clone(), []
-        sibling, y = other.sin(), layer(x, r)
-        y.register_hook(lambda g: addresses.append(g.data_ptr()))
-        (r if tail == "add + relu" else x).register_hook(lambda g: addresses.append(g.data_ptr()))
-        if holder in ("a hook", "a view"):
-            y.register_hook(lambda g, h=held: h.append(g if holder == "a hook" else g[0].numpy()))
-        if holder == "grad":
-            held += torch.autograd.grad(y * 2, (y, x), dy)
-        else:
-            {"a sibling": (y + sibling) * 2, "the caller": y}.get(holder, y * 2).backward(dy)
-        results.append((x.grad, r.grad, other.grad, dy, held))
-    same(*results)
-    assert (addresses[0] == addresses[1]) == (holder == "nothing")

@@ -123,7 +123,7 @@ def one_collective_each_way():
         assert [spy.call_count for spy in spies.values()] == [1, 0]
         y.sum().backward()
     assert [spy.call_count for spy in spies.values()] == [1, 1]
-    with pytest.raises(bnorm.UnsupportedError, match="second derivative"):
+    with pytest.raises(bnorm.UnsupportedError, match="no second or batched derivative"):
         torch.autograd.grad(module(x).sum(), module.weight, create_graph=True)
 
 

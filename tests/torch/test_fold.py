@@ -150,4 +150,4 @@ def test_an_error_leaves_the_model_as_it_was(fault, monkeypatch):
     ):
         bt.fold(model, X)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert (type(model.norm), len(model._forward_hooks)) == (bt.BatchNorm2d, 1)
+    assert (type(model.norm), model.norm._bnorm_record is None) == (bt.BatchNorm2d, False)

@@ -71,7 +71,9 @@ def node_hook(model, number, a, b):
 
 
 def hook_on_the_node_before(model, number, a, b):
-    if model.takes_hooks and a.grad_fn and (before := a.grad_fn.next_functions[0][0]):
+    before = a.grad_fn.next_functions[0][0] if model.takes_hooks and a.grad_fn else None
+    # A parameter's node keeps its hooks from call to call, until the garbage collector runs.
+    if before and not isinstance(getattr(before, "variable", None), nn.Parameter):
         before.register_prehook(logger(model, number))
     return a
 
