@@ -94,18 +94,17 @@ def bytecodes(work: Callable[[], object]) -> int:
         count += event == "opcode"
         return trace
 
-    for _ in range(3):
-        count = 0
-        sys.settrace(trace)
-        work()
-        sys.settrace(None)
+    work(), work()
+    sys.settrace(trace)
+    work()
+    sys.settrace(None)
     return count
 
 
 def bytecodes_of(norm: nn.Module) -> tuple[int, int]:
     """Count a layer and its ReLU: a training step, and a call without gradients."""
-    relu, (x, dy) = nn.ReLU(inplace=True), torch.randn(2, 8, 16, 4, 4)
-    x.requires_grad_()
+    relu, dy = nn.ReLU(inplace=True), torch.randn(8, 16, 4, 4)
+    x = torch.randn_like(dy, requires_grad=True)
     # The engine is called directly, since a model calls `backward` once for all its layers.
     engine = torch.autograd.Variable._execution_engine
     step = bytecodes(

@@ -1,6 +1,7 @@
 """What bnorm needs to know about an array, and from the library that it belongs to."""
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -68,8 +69,13 @@ class Library(ABC):
     def require_memory(self, array: Array, name: str) -> None:  # noqa: B027
         """Raise if the array has less memory than its shape says, where the library allows that."""
 
-    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
-        """A test that other arrays are like these, where that is quicker than signatures."""
+    def guard(
+        self, arrays: Sequence[Array], ask: Callable[[], Hashable], answer: Hashable
+    ) -> Callable[..., bool] | None:
+        """Return a test that other arrays are like these, and that `ask()` still gives `answer`.
+
+        It is None unless the test is quicker than comparing signatures.
+        """
         return None
 
     def threads(self) -> int:
@@ -147,6 +153,10 @@ class Library(ABC):
     def stream(self, device: str) -> int:
         """The caller's current CUDA stream."""
         return 0
+
+    def stream_getter(self, device: str) -> Callable[[], int]:
+        """Return a function that gives `stream(device)`, as quickly as the library can."""
+        return int if device == "cpu" else functools.partial(self.stream, device)
 
     def hardware(self, device: str) -> str:
         return process.processor()

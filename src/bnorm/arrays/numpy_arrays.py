@@ -1,8 +1,8 @@
 """NumPy arrays."""
 
-import ctypes
 import math
 import operator
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ _CACHE_LINE = 64
 _ALIGN_FROM = 1 << 16
 
 signature = operator.attrgetter("shape", "strides", "dtype", "flags.aligned")
-_first_byte = ctypes.c_char.from_buffer
+_first_byte = c_char.from_buffer
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -42,7 +42,7 @@ def dtype_name(dtype: Any) -> str:
 def address(array: Array) -> int:
     try:
         # The buffer protocol takes a fifth of the time of `array.ctypes`, which builds objects.
-        return ctypes.addressof(_first_byte(array))
+        return addressof(_first_byte(array))
     except (TypeError, ValueError):  # It takes only writable arrays in C order, and no bfloat16.
         return int(array.ctypes.data)
 

@@ -1,13 +1,15 @@
 """PyTorch tensors. This module is imported when the first tensor is seen."""
 
+import functools
 import math
-import operator
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from operator import add, call, ge, mul
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from bnorm import settings
 from bnorm.arrays import numpy_arrays, reuse
@@ -23,6 +25,11 @@ _storage, _offset = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
 _room = torch.UntypedStorage.nbytes
 _SAME_SIZE = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
+INTERCEPTORS = (
+    torch._C._are_functorch_transforms_active,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_tracing,
+)
 
 
 def signature(tensor: torch.Tensor) -> Hashable:
@@ -37,7 +44,9 @@ def signature(tensor: torch.Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, where, tensor.is_neg(), room
 
 
-def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def guard(
+    tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable], answer: Hashable
+) -> Callable[..., bool]:
     """A test that other tensors are just like these dense ones, in a third of `signature`'s time.
 
     It is the compiler's own, in C++, and also covers the class, `requires_grad` and the modes.
@@ -45,28 +54,23 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     shapes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
     check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
-    sizes = [tensor.nbytes for tensor in tensors]
+    sizes, itemsizes = [t.nbytes for t in tensors], [t.itemsize for t in tensors]
 
     def holds(*others: torch.Tensor) -> bool:
-        if not check(*others):
+        if not check(*others) or ask() != answer:
             return False
         # A storage may have shrunk. Most tensors start where theirs does, and need no arithmetic.
-        rooms = map(_room, map(_storage, others))
         if any(map(_offset, others)):
-            rooms = map(operator.sub, rooms, [_offset(t) * t.itemsize for t in others])
-        return all(map(operator.ge, rooms, sizes))
+            ends = map(add, sizes, map(mul, map(_offset, others), itemsizes))
+            return all(map(ge, map(_room, map(_storage, others)), ends))
+        return all(map(ge, map(_room, map(_storage, others)), sizes))
 
     return holds
 
 
 def is_intercepted() -> bool:
     """Whether a transform, a mode or a tracer must see each operation. No public function says."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return any(map(call, INTERCEPTORS)) or forward_ad._current_level >= 0
 
 
 def require_memory(tensor: torch.Tensor, name: str) -> None:
@@ -163,8 +167,10 @@ class _Torch(Library):
     def require_memory(self, array: Array, name: str) -> None:
         require_memory(array, name)
 
-    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
-        return guard(arrays) if all(type(array) in PLAIN for array in arrays) else None
+    def guard(
+        self, arrays: Sequence[Array], ask: Callable[[], Hashable], answer: Hashable
+    ) -> Callable[..., bool] | None:
+        return guard(arrays, ask, answer) if all(type(each) in PLAIN for each in arrays) else None
 
     def whole(self, block: Array) -> Array:
         return torch.from_numpy(block) if type(block) is np.ndarray else block
@@ -236,6 +242,11 @@ class _Torch(Library):
 
     def stream(self, device: str) -> int:
         return torch.cuda.current_stream(device).cuda_stream
+
+    def stream_getter(self, device: str) -> Callable[[], int]:
+        if not device.startswith("cuda"):
+            return int
+        return functools.partial(torch._C._cuda_getCurrentRawStream, torch.device(device).index)
 
     def hardware(self, device: str) -> str:
         is_gpu = device.startswith("cuda")

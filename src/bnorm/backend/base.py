@@ -45,8 +45,9 @@ class Kernel(NamedTuple):
     dense, in one order, and of the problem's types. Those that the problem lacks are None.
 
     `by_address` is that function again, for a whole call with no residual and no variation. It
-    takes the address of each of these that the problem has: x, dy, y or dx, the weight and the bias
-    or their gradients, mean, var, and the block of statistics.
+    takes the address of each of these that the problem has: the block of statistics, x, dy, y or
+    dx, the weight and the bias or their gradients, mean and var. `with_update` returns one that
+    also updates running statistics like those given, and takes their mean, var and counter last.
     """
 
     forward: Forward
@@ -56,16 +57,11 @@ class Kernel(NamedTuple):
     updating: Updating | None = None
     varied: Varied | None = None
     by_address: Callable[..., None] | None = None
+    with_update: Callable[[Running], Callable[..., None]] | None = None
 
 
-class UpdateKernel(NamedTuple):
-    """A prepared update of dense running statistics, from a block of statistics.
-
-    `by_address` takes the addresses of the block, the mean, the variance and any counter.
-    """
-
-    run: Callable[[Array, Running], None]
-    by_address: Callable[..., None] | None = None
+# A prepared update of dense running statistics, from a block of statistics.
+UpdateKernel = Callable[[Array, Running], None]
 
 
 class Support(NamedTuple):

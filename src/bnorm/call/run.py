@@ -6,7 +6,7 @@ made the plan hold for both. The code is flat because a small call takes a few m
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from bnorm import settings
@@ -68,6 +68,10 @@ class Plan:
         self.lasts = not call.library.is_capturing(call.problem.device)
         self.used = False
 
+    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        """Return a quick test that the plan holds for other arrays, if their library has one."""
+        return self.call.library.guard(arrays, self.ask, self.answer)
+
     @property
     def new_y(self) -> Allocator:
         (new_y,) = self.allocators
@@ -88,6 +92,7 @@ class Tape(NamedTuple):
     call: Call
     backend: str | None  # None if no back end may count on its own workspace
     stats: Array
+    stats_at: int = 0  # The block's address, if forward has looked it up.
     workspace: Array = None
     origin: Origin | None = None  # None outside any `config`
     mask: Array = None
@@ -222,7 +227,7 @@ def taped(
         rows, mask = call.problem.block_rows, extra.mask
     stats = call.library.block(rows, call.problem.channels, call.problem.device)
     y, workspace = write(plan, inputs, out, stats, extra)
-    return y, Tape(call, plan.backend, stats, workspace, origin(), mask)
+    return y, Tape(call, plan.backend, stats, 0, workspace, origin(), mask)
 
 
 def forward(

@@ -7,13 +7,17 @@ the running statistics.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
+from functools import partial
+from itertools import compress, repeat
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
 
 from bnorm import settings
-from bnorm.arrays import Array, numpy_arrays
+from bnorm.arrays import Array
+from bnorm.arrays.base import Allocator
+from bnorm.arrays.numpy_arrays import address
 from bnorm.call import run, stages, update
 from bnorm.call.run import Plan, Tape
 from bnorm.definition import statistics
@@ -21,6 +25,7 @@ from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Grads, Inputs, Options, Running, Upstream, Wanted
 from bnorm.definition.variations import Variation
 from bnorm.dispatch import cache
+from bnorm.dispatch.cache import count_hit
 from bnorm.host import stacks
 
 Arrays = tuple[Array, Array, Array, Array, Array, Array]
@@ -37,23 +42,39 @@ _stack, _settings = stacks.this, settings.current
 
 class _Backward(NamedTuple):
     guard: Guard  # of x and dy
+    allocators: list[Allocator]  # There is one for each of `Grads`, wanted or not.
+    launch: Callable[..., None] | None
     plan: Plan
+
+
+def _no_array(x: Array) -> None:
+    return None
 
 
 class Step:
     """The forward, the running update and the backward of one plan. It holds no array."""
 
-    def __init__(self, plan: Plan, running: Running | None = None) -> None:
-        self.plan, self.is_inference = plan, plan.call.problem.op == "infer"
+    def __init__(
+        self, plan: Plan, running: Running | None = None, has_backward: bool = False
+    ) -> None:
+        problem = plan.call.problem
+        self.plan, self._is_inference = plan, problem.op == "infer"
+        self.has_backward = has_backward
+        # Whether `backward` can be given an activation that someone else applied to y.
+        self.can_take_activation = not (
+            problem.activation or problem.sparse or plan.backend == "cudnn"
+        )
+        self.stream = plan.call.library.stream_getter(problem.device)
         self._update = None if running is None else update.prepare(plan, running)
         self._rule = running and running._replace(mean=None, var=None, counter=None)
-        self._backwards: dict[Hashable, _Backward] | None = None
+        self._backwards: dict[Hashable, _Backward] = {}
+        self._is_kept = False
 
     def compute(
         self, inputs: Inputs, running: Running | None = None, variation: Variation | None = None
     ) -> tuple[Array, Tape]:
         """Run the forward and the update on any call that has this plan."""
-        if self.is_inference:
+        if self._is_inference:
             y, _ = run.write(self.plan, inputs, None, None, variation)
             return y, Tape(self.plan.call, self.plan.backend, None)
         if self._update is None or running is None:
@@ -67,7 +88,7 @@ class Step:
 
         `conditions` must hold every other thing from which the caller derived that call.
         """
-        plan, library = self.plan, self.plan.call.library
+        plan = self.plan
         taken = inputs.x, inputs.weight, inputs.bias, inputs.mean, inputs.var, None
         if running is not None:
             taken = inputs.x, inputs.weight, inputs.bias, running.mean, running.var, running.counter
@@ -77,55 +98,56 @@ class Step:
             is_the_call and is_simple and plan.direct and plan.lasts and plan.call.problem.size
         ):
             return
-        self._guarded = [array is not None for array in taken]
-        if (guard := library.guard(list(compress(arrays, self._guarded)))) is None:
+        self._taken = [array is not None for array in taken]
+        if (guard := plan.guard(list(compress(arrays, self._taken)))) is None:
             return
-        self._guard, self._backwards = guard, {}
-        self._bind_addresses(inputs, running)
-        key = _key(arrays, conditions)
+        self._guard, self._is_kept = guard, True
+        self._bind_addresses(running)
+        key = inputs.x.shape, conditions, _settings(), _stack.is_small, *map(type, arrays)
         _steps.keep(key, (self, *_steps.get(key, ()))[:_MOST_UNDER_A_KEY])
 
-    def _bind_addresses(self, inputs: Inputs, running: Running | None) -> None:
-        """Where the kernels take bare addresses, note which of the arrays each of them reads."""
-        self._launch, self._launch_update = self.plan.kernel.by_address, None
-        if running is not None and running.mean is not None and self._update is not None:
-            self._launch_update = self._update.kernel and self._update.kernel.by_address
-            self._launch = self._launch_update and self._launch
-            self._updated = False, False, False, True, True, running.counter is not None
-        per_channel = inputs.weight, inputs.bias, inputs.mean, inputs.var
-        self._read = False, *(array is not None for array in per_channel)
-        self._at = self.plan.call.library.raw_address
-        self._new_y = self.plan.new_y
-        self._block_shape = statistics.ROWS, self.plan.call.problem.channels
+    def _bind_addresses(self, running: Running | None) -> None:
+        """Where the kernels take bare addresses, prepare all else that a call needs."""
+        plan, kernel = self.plan, self.plan.kernel
+        self._launch = kernel.by_address
+        if running is not None and running.mean is not None:
+            has_kernel = self._update is not None and self._update.kernel is not None
+            self._launch = (
+                kernel.with_update(running) if kernel.with_update and has_kernel else None
+            )
+        self._per_channel = False, *self._taken[1:]
+        self._at, self._new_y = plan.call.library.raw_address, plan.new_y
+        self._new_block = partial(np.empty, (statistics.ROWS, plan.call.problem.channels))
+        new_tape = partial(Tape, plan.call, plan.backend)
+        self._new_tape: Callable[[Array, int], Tape] = new_tape
+        if run.origin() is not None:
+            self._new_tape = lambda stats, at: new_tape(stats, at, origin=run.origin())
 
-    def _as_records(self, arrays: Arrays) -> tuple[Inputs, Running | None]:
+    def _compute_from(self, arrays: Arrays) -> tuple[Array, Tape]:
         x, weight, bias, mean, var, counter = (
-            array if is_taken else None
-            for array, is_taken in zip(arrays, self._guarded, strict=True)
+            array if is_taken else None for array, is_taken in zip(arrays, self._taken, strict=True)
         )
         if self._rule is None:
-            return Inputs(x, weight, bias, mean, var), None
-        return Inputs(x, weight, bias), self._rule._replace(mean=mean, var=var, counter=counter)
+            return self.compute(Inputs(x, weight, bias, mean, var))
+        running = self._rule._replace(mean=mean, var=var, counter=counter)
+        return self.compute(Inputs(x, weight, bias), running)
 
     def infer(self, x: Array, arrays: Arrays) -> Array:
         """Repeat a call that keeps nothing for a backward."""
-        if self._launch is None or _stack.is_small:
-            y, _ = self.compute(*self._as_records(arrays))
+        if self._launch is None or not self._is_inference:
+            y, _ = self.forward(x, arrays)
             return y
-        y, at = self._new_y(x), self._at
-        self._launch(at(x), at(y), *map(at, compress(arrays, self._read)))
+        y = self._new_y(x)
+        self._launch(*map(self._at, (x, y, *compress(arrays, self._per_channel))))
         return y
 
     def forward(self, x: Array, arrays: Arrays) -> tuple[Array, Tape]:
         """Repeat the forward and the update."""
-        if self._launch is None or _stack.is_small:
-            return self.compute(*self._as_records(arrays))
-        y, stats, at = self._new_y(x), np.empty(self._block_shape), self._at
-        stats_at = numpy_arrays.address(stats)
-        self._launch(at(x), at(y), *map(at, compress(arrays, self._read)), stats_at)
-        if self._launch_update is not None:
-            self._launch_update(stats_at, *map(at, compress(arrays, self._updated)))
-        return y, Tape(self.plan.call, self.plan.backend, stats, None, run.origin())
+        if self._launch is None:
+            return self._compute_from(arrays)
+        y, stats_at = self._new_y(x), address(stats := self._new_block())
+        self._launch(stats_at, *map(self._at, (x, y, *compress(arrays, self._per_channel))))
+        return y, self._new_tape(stats, stats_at)
 
     def backward(
         self,
@@ -137,42 +159,41 @@ class Step:
         activation: Activation | None = None,
     ) -> Sequence[Array]:
         """Return the gradients, in the order of `Grads`, with dy taken after `activation`."""
-        backwards, key = self._backwards, (wanted, activation, _settings())
-        if backwards is None or gate is not None or (tape.origin and run.has_moved(tape.origin)):
+        if gate is not None or (tape.origin and run.has_moved(tape.origin)):
             return run.backward(stages.followed_by(tape, activation), x, dy, gate, wanted)
-        if key in backwards:
-            guard, plan = backwards[key]
-            if guard(x, dy) and plan.answer == plan.ask() and not _stack.is_small:
-                grads, at = [new and new(x) for new in plan.allocators], self._at
-                if (launch := plan.kernel.by_address) is None:
-                    given = Upstream(x, dy, None, tape.stats, tape.workspace)
-                    plan.kernel.backward(given, Grads(*grads))
-                else:
-                    written = map(at, compress(grads, plan.allocators))
-                    launch(at(x), at(dy), *written, numpy_arrays.address(tape.stats))
-                return grads
+        key = wanted, activation, _settings(), _stack.is_small
+        if not ((known := self._backwards.get(key)) and known.guard(x, dy)):
+            return self._new_backward(key, stages.followed_by(tape, activation), x, dy, wanted)
+        grads = [*map(call, known.allocators, repeat(x))]
+        if known.launch is None:
+            given = Upstream(x, dy, None, tape.stats, tape.workspace)
+            known.plan.kernel.backward(given, Grads(*grads))
+        else:
+            addresses = map(self._at, (x, dy, *compress(grads, known.plan.allocators)))
+            known.launch(tape.stats_at or address(tape.stats), *addresses)
+        return grads
 
-        tape = stages.followed_by(tape, activation)
+    def _new_backward(
+        self, key: Hashable, tape: Tape, x: Array, dy: Array, wanted: Wanted
+    ) -> Grads:
         given = Upstream(x, dy, None, tape.stats, tape.workspace)
         plan = run.plan_backward(tape, given, wanted)
-        can_keep = plan.direct and plan.lasts and len(backwards) < _MOST_BACKWARDS
-        if can_keep and (new_guard := plan.call.library.guard([x, dy])):
-            backwards[key] = _Backward(new_guard, plan)
-        return run.write_gradients(plan, given)
+        grads = run.write_gradients(plan, given)
+        can_keep = self._is_kept and plan.direct and plan.lasts
+        if can_keep and len(self._backwards) < _MOST_BACKWARDS and (guard := plan.guard([x, dy])):
+            allocators = [new or _no_array for new in plan.allocators]
+            self._backwards[key] = _Backward(guard, allocators, plan.kernel.by_address, plan)
+        return grads
 
 
-def _key(arrays: Arrays, conditions: Hashable) -> Hashable:
-    return arrays[0].shape, conditions, _settings(), *map(type, arrays)
-
-
-def find(arrays: Arrays, conditions: Hashable) -> Step | None:
+def find(x: Array, arrays: Arrays, conditions: Hashable) -> Step | None:
     try:
-        steps = _steps.get(_key(arrays, conditions), ())
-    except (TypeError, RuntimeError):  # An option cannot be hashed, or x has no shape.
+        steps = _steps[x.shape, conditions, _settings(), _stack.is_small, *map(type, arrays)]
+    except (KeyError, TypeError, RuntimeError):  # An option may have no hash, and x no shape.
         return None
     for step in steps:
-        if step._guard(*compress(arrays, step._guarded)) and step.plan.answer == step.plan.ask():
-            cache.count_hit()
+        if step._guard(*compress(arrays, step._taken)):
+            count_hit()
             return step
     return None
 
@@ -180,7 +201,7 @@ def find(arrays: Arrays, conditions: Hashable) -> Step | None:
 def infer(inputs: Inputs, options: Options) -> Array:
     """As `run.infer`, for a library with a guard. Describing five tensors is half a small call."""
     arrays = inputs.x, inputs.weight, inputs.bias, inputs.mean, inputs.var, None
-    if (step := find(arrays, options)) is not None:
+    if (step := find(inputs.x, arrays, options)) is not None:
         return step.infer(inputs.x, arrays)
     step = Step(run.plan_forward("infer", inputs, options))
     y, _ = step.compute(inputs)

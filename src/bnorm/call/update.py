@@ -176,7 +176,7 @@ class Update:
         if self._has_mask and self._is_usual:
             kernel = self._kernel(running, count)
         if kernel is not None:
-            kernel.run(stats, running)
+            kernel(stats, running)
         else:
             rows = library.rows(stats)
             by_formulas(library, running, rows[MEAN], rows[VAR], correction)

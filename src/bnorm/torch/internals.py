@@ -16,6 +16,7 @@ from torch.nn.modules import batchnorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree
 
+from bnorm.arrays.torch_tensors import INTERCEPTORS
 from bnorm.arrays.torch_tensors import is_intercepted as is_intercepted
 
 Arguments = ParamSpec("Arguments")
@@ -98,7 +99,8 @@ def is_profiling() -> bool:
 def is_observed() -> bool:
     """Whether anything at all looks at the operations that run, the profiler included."""
     return (
-        is_intercepted()
+        any(map(operator.call, INTERCEPTORS))
+        or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
         or (_has_function_modes() and has_foreign_function_mode())
     )
@@ -130,9 +132,13 @@ def after_each_compilation(callback: Callable[[object], None]) -> None:
         handler.register_end_callback(callback)
 
 
+_COMPILED_AUTOGRAD = "torch._dynamo.compiled_autograd"
+
+
 def in_compiled_autograd() -> bool:
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return getattr(module, "in_compiled_autograd_region", False)
+    return _COMPILED_AUTOGRAD in sys.modules and (
+        sys.modules[_COMPILED_AUTOGRAD].in_compiled_autograd_region
+    )
 
 
 def outside_compiler(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -176,9 +182,12 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+_has_storage = torch._C._has_storage
+
+
 def has_memory(tensor: Tensor) -> bool:
     """A batched gradient has none, nor has a lazy zero, or a tensor that outlived a transform."""
-    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return _has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def current_stream(tensor: Tensor) -> Hashable:

@@ -6,15 +6,16 @@ import functools
 from collections.abc import Hashable
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from bnorm import settings
-from bnorm.call import step
-from bnorm.call.step import Arrays
+from bnorm.call.step import Arrays, find
 from bnorm.errors import BadShapeError, BadTypeError, UnsupportedError
 from bnorm.torch import internals
-from bnorm.torch.fusion import first_use, records, tensors
+from bnorm.torch.fusion import records, tensors
+from bnorm.torch.fusion.first_use import watch
 from bnorm.torch.fusion.records import Record
+from bnorm.torch.internals import is_observed
 from bnorm.torch.ops import (
     composite,
     contest,
@@ -26,6 +27,7 @@ from bnorm.torch.ops import (
     stock,
     sync,
 )
+from bnorm.torch.ops.eager import attach
 from bnorm.torch.ops.request import Key, Request, channels_of, check_running, check_stored
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -44,22 +46,15 @@ class Route(enum.Enum):
 
 def repeat(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tensor | None:
     """Return the result if `normalize` has kept a step for a request with this key, else None."""
-    if internals.is_observed():
-        return None
-    has_gradients = torch.is_grad_enabled()
-    found = step.find(arrays, (conditions, has_gradients))
-    if found is None:
-        return None
     x, weight, bias, _, _, _ = arrays
-    if found.is_inference:
-        return found.infer(x, arrays)
-    if has_gradients and record is not None and record["recompute"]:
+    if is_observed() or not (step := find(x, arrays, (conditions, is_grad_enabled()))):
         return None
-    z, tape = found.forward(x, arrays)
-    if not has_gradients:
-        return z
-    z = eager.attach(x, weight, bias, None, (z, found, tape))
-    return z if record is None else first_use.watch(z, x, weight, bias, record)
+    if not step.has_backward:
+        return step.infer(x, arrays)
+    if record and record["recompute"]:
+        return None
+    z = attach(x, weight, bias, None, (step, *step.forward(x, arrays)))
+    return watch(z, (x, weight, bias), record) if record else z
 
 
 def is_foreign(value: object) -> bool:
@@ -134,7 +129,7 @@ def _in_stock_order(request: Request) -> Request:
 def _on_kernels(request: Request, record: Record | None) -> Tensor:
     request = _in_stock_order(request)
     if request.key is not None:  # As in `repeat`.
-        conditions = request.key.conditions, torch.is_grad_enabled()
+        conditions = request.key.conditions, is_grad_enabled()
         request = request._replace(key=Key(request.key.arrays, conditions))
     with contextlib.ExitStack() as stack:
         if internals.is_profiling():
@@ -143,11 +138,11 @@ def _on_kernels(request: Request, record: Record | None) -> Tensor:
             # A buffer that waits to be reused is memory too.
             stack.enter_context(settings.changed(reuse_mb=0))
         z = eager.forward(request)
-    if record is None:
+    if record is None or not request.needs_gradient:
         return z
     x, weight, bias, _, _, residual = request.inputs
     is_plain = residual is None and request.options.variation is None
-    return first_use.watch(z, x, weight, bias, record, is_plain)
+    return watch(z, (x, weight, bias), record, is_plain)
 
 
 def _in_operations(route: Route, request: Request) -> Tensor:

@@ -17,9 +17,9 @@ class Native(Backend):
         return f"kernels {compiler.SOURCE[:8]}, llvmlite {compiler.llvmlite.__version__}"
 
     def variants(self, problem: Problem) -> tuple[str, ...]:
-        from bnorm.backend.native import launch
+        from bnorm.backend.native import scheduling
 
-        return launch.VARIANTS
+        return scheduling.VARIANTS
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         from bnorm.backend.native import launch
@@ -28,11 +28,9 @@ class Native(Backend):
 
     def prepare_update(
         self, problem: Problem, library: Library, running: Running, count: int
-    ) -> UpdateKernel | None:
+    ) -> UpdateKernel:
         from bnorm.backend.native import launch
 
-        if running.skip_nonfinite:
-            return None
         return launch.prepare_update(problem.channels, library, running, count)
 
 

@@ -1,7 +1,8 @@
 """The block of memory through which Python hands one call to a kernel."""
 
+import functools
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -85,42 +86,46 @@ class Schedule(NamedTuple):
     relax: int  # address of a C function that gives up the processor
 
 
+class Update(NamedTuple):
+    """The update of the running statistics, which are at the addresses `mean` and `var`."""
+
+    update: int = 0  # The address of its kernel, if a forward is to end by calling that.
+    running_format: int = 0
+    averages: bool = False  # The factor is that of a plain average, by the counter.
+    factor: float = 0.0
+    correction: float = 1.0
+    largest: float = 0.0  # Unless this is 0, an update that would store a larger value is left out.
+
+
 # Addresses, 0 where absent. Forward writes y to `out`. Backward writes dx to `out`, dresidual to
 # `second`, and the other gradients to `weight` and `bias`.
 ADDRESSES = (
-    *("x", "residual", "dy", "out", "second"),
-    *("weight", "bias", "mean", "var", "stats", "means", "scratch"),
+    *("stats", "x", "dy", "out", "weight", "bias", "mean", "var", "counter"),
+    *("residual", "second", "means"),
+    *("mask", "flags", "samples", "renorm"),  # Only a variation has these. See `masks`.
 )
-# More of them, which only a variation has. See `masks` for the first three.
-VARIED = ("mask", "flags", "samples", "renorm")
 SAMPLES = 8  # from which a channel's mean is guessed
-_FIXED = Tiling._fields + Schedule._fields
-_REAL = ("eps", "parameter", "values")
-RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in ADDRESSES + VARIED + _FIXED])
+_FIXED = Tiling._fields + Schedule._fields + Update._fields
+_REAL = ("eps", "parameter", "values", "factor", "correction", "largest")
+RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in _FIXED + ADDRESSES])
+# The team's scratch memory follows the record, a cache line apart: counters, and then shared sums.
+SCRATCH_OFFSET = RECORD.itemsize + 8 * LINE
 
-pack_addresses = struct.Struct(f"{len(ADDRESSES)}q").pack
-pack_varied = struct.Struct(f"{len(VARIED)}q").pack
-
-
-def packer(names: tuple[str, ...], given: Collection[str]) -> Callable[..., bytes]:
-    """Return a function that packs the addresses that are `given`, and 0 for the other `names`."""
-    return struct.Struct("".join("q" if name in given else "8x" for name in names)).pack
+_pack_fixed = struct.Struct("".join("d" if name in _REAL else "q" for name in _FIXED)).pack
 
 
-def pack_fixed(tiling: Tiling, schedule: Schedule) -> bytes:
-    """The end of the record. Each call puts its addresses in front."""
-    return struct.pack(
-        "".join("d" if name in _REAL else "q" for name in _FIXED), *tiling, *schedule
-    )
+def packer(
+    fixed: Mapping[str, float], given: Collection[str], scratch: int
+) -> Callable[..., bytes]:
+    """Return a function from the addresses that are `given`, in their order, to a new job.
 
-
-# The job of the one kernel that is not a batch normalization: the update of running statistics.
-UPDATE_ADDRESSES = ("stats", "mean", "var", "counter")
-_UPDATE_INTEGERS = (*UPDATE_ADDRESSES, "channels", "format", "averages")
-UPDATE_RECORD = np.dtype(
-    [*((name, "i8") for name in _UPDATE_INTEGERS), ("factor", "f8"), ("correction", "f8")]
-)
-pack_update_fixed = struct.Struct("3q2d").pack
+    The job ends in `scratch` zeros of eight bytes. The kernel writes there, which is safe because
+    nothing else ever refers to that `bytes`.
+    """
+    start = _pack_fixed(*(fixed.get(name, 0) for name in _FIXED))
+    addresses = "".join("q" if name in given else "8x" for name in ADDRESSES)
+    layout = struct.Struct(f"{len(start)}s{addresses}{8 * (LINE + scratch)}x")
+    return functools.partial(layout.pack, start)
 
 
 class Spec(NamedTuple):

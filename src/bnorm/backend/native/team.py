@@ -98,8 +98,14 @@ def kind() -> str:
     return "OpenMP" if process.openmp_is_safe and _openmp() else "Python threads"
 
 
-def run(function: Any, job: bytes, threads: int) -> None:
-    if process.openmp_is_safe and (parallel := _openmp()):
-        parallel(function, job, threads, 0)
-    else:
-        _pool.run(function, job, threads)
+def runner(function: Any, threads: int) -> Callable[[bytes], None]:
+    """Return a function that runs one job on a team of so many threads."""
+    parallel = _openmp()
+
+    def run(job: bytes) -> None:
+        if parallel and process.openmp_is_safe:  # A fork may come at any time.
+            parallel(function, job, threads, 0)
+        else:
+            _pool.run(function, job, threads)
+
+    return run

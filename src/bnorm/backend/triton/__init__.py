@@ -54,7 +54,7 @@ class Triton(Backend):
         from bnorm.backend.triton import launch
 
         updater = launch.Updater(_compiler(library, problem.device), pools=False)
-        return UpdateKernel(functools.partial(updater, problem))
+        return functools.partial(updater, problem)
 
     def pooler(self, library: Library, device: str) -> "Updater":
         from bnorm.backend.triton import launch

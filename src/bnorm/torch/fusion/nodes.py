@@ -19,9 +19,10 @@ from bnorm.definition.activations import Activation
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
 from bnorm.torch.fusion import tensors
-from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
+from bnorm.torch.fusion.spellings import Activating
 from bnorm.torch.ops import composite, eager, sync
 from bnorm.torch.ops.composite import Maybe
+from bnorm.torch.ops.eager import kernels_can_take, wanted
 
 Sources = tuple[Tensor, Maybe, Maybe]  # The BatchNorm's x, weight and bias.
 
@@ -35,7 +36,7 @@ _BACKWARDS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
     "hardswish": lambda dy, z, p: _aten.hardswish_backward(dy, z),
     "gelu": lambda dy, z, p: _aten.gelu_backward(dy, z),
 }
-_CURVED = ("silu", "hardswish", "gelu")  # Their gradients depend on z smoothly.
+CURVED = ("silu", "hardswish", "gelu")  # Their gradients depend on z smoothly.
 
 
 class Node(eager.Context, Protocol):
@@ -65,7 +66,7 @@ def _values_of_z(node: Node, dy: Tensor) -> Tensor:
         assert gate is not None
         return gate
     is_joined = isinstance(norm.step, sync.Joined)  # Then x alone does not give the statistics.
-    if is_joined or eager.kernels_can_take(dy):
+    if is_joined or kernels_can_take(dy):
         with contextlib.suppress(UnsupportedError):
             return stages.apply(norm.tape, x, None, None)
     z, _, _ = composite.forward(*eager.differentiable(norm, x, weight))
@@ -102,41 +103,37 @@ class _Activate(torch.autograd.Function):
         x: Maybe,
         weight: Maybe,
         bias: Maybe,
-        call: tuple[eager.Node, tuple[Activation, bool], Maybe, Function, Arguments, Keywords],
+        call: tuple[eager.Node, Activating, Maybe],
     ) -> Tensor:
-        norm, (activation, in_place), ctx.edge_to_z, function, args, kwargs = call
-        gate = None
-        if not (norm.keeps_x or _has_sign_of_z(activation, in_place)):
-            gate = z.clone() if in_place else z.detach()
-        y = function(*args, **kwargs)
-        ctx.norm, ctx.activation = norm, activation
+        """Call the activation. `call` is in one piece, since autograd looks at each argument."""
+        ctx.norm, (ctx.activation, in_place, apply), ctx.edge_to_z = call
+        if ctx.norm.keeps_x:
+            ctx.to_save = x, weight, None
+            y = apply(z)
+        elif _has_sign_of_z(ctx.activation, in_place):  # It saves what stock would, as z is lost.
+            ctx.to_save = None, None, (y := apply(z))
+        else:
+            ctx.to_save = None, None, z.clone() if in_place else z.detach()
+            y = apply(z)
         if in_place:
-            ctx.mark_dirty(z)
+            ctx.dirty_tensors = (z,)
         else:
             ctx.z = weakref.ref(z)
             tensors.watch(z, _Activated(ctx))
-        if norm.keeps_x:
-            ctx.save_for_backward(x, weight, None)
-        else:  # Backward cannot rebuild z, so it gets what stock would save.
-            ctx.save_for_backward(None, None, y if gate is None else gate)
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         return y
 
     @staticmethod
     def backward(ctx: Node, dy: Maybe) -> tuple[Maybe, ...]:
         if dy is None:
             return None, None, None, None, None
-        if eager.kernels_can_take(dy) and not ctx.is_observed and ctx.z() is None:
+        if kernels_can_take(dy) and not ctx.is_observed and ctx.z() is None:
             (x, _, gate), norm = ctx.saved_tensors, ctx.norm
-            wanted = eager.wanted(norm.needs_input_grad, gate is not None)
-            tape = norm.tape if gate is None else stages.followed_by(norm.tape, None, residual=True)
+            tape, asked = norm.tape, wanted(norm.needs_input_grad, gate is not None)
+            if gate is not None:  # x was not kept, as no gradient that is asked for depends on it.
+                tape, x = stages.followed_by(tape, None, residual=True), dy
             try:
-                # If x was not kept, no gradient that is asked for depends on it.
-                x = dy if x is None else x
-                dx, dweight, dbias, _ = norm.step.backward(
-                    tape, x, dy, gate, wanted, ctx.activation
-                )
-                return None, dx, dweight, dbias, None
+                return None, *norm.step.backward(tape, x, dy, gate, asked, ctx.activation)
             except UnsupportedError:
                 pass
         dz = _gradient_of_z(ctx, dy)
@@ -177,18 +174,4 @@ def _register_hook(node: Node, hook: Callable[[Any, Any], Any]) -> object:
 _Nodes = internals.node_class(_Activate)
 _Nodes.z, _Nodes.is_observed = staticmethod(lambda: None), False
 _Nodes.next_functions, _Nodes.register_hook = property(_edges), _register_hook
-_apply = internals.direct_apply(_Activate)
-
-
-def activate(
-    norm: eager.Node,
-    sources: Sources,
-    spelled: tuple[Activation, bool],
-    function: Function,
-    args: Arguments,
-    kwargs: Keywords,
-) -> Tensor:
-    """Call an activation of z, which is its first argument, and give the result a fused node."""
-    z, (activation, _) = args[0], spelled
-    edge = internals.edge_to(z) if activation.name in _CURVED or not norm.keeps_x else None
-    return _apply(z, *sources, (norm, spelled, edge, function, args, kwargs))
+activate = internals.direct_apply(_Activate)

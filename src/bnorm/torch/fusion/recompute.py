@@ -216,8 +216,7 @@ class _Follower(tensors.Watcher):
             elif function in spellings.ACTIVATIONS and args and _is_ordinary(args[0]):
                 found, before = spellings.activation(function, args, kwargs), _whole_recipe(args[0])
                 if found and before and before.can_activate:
-                    activation, _ = found
-                    after = before.activated(activation)
+                    after = before.activated(found.activation)
         result = function(*args, **kwargs)
         if type(result) is not Tensor or not torch.is_grad_enabled():
             return result

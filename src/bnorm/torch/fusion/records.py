@@ -22,7 +22,7 @@ class Tally(TypedDict):
 class Record(TypedDict):
     recompute: bool
     fused: str | None  # What was merged with the layer, such as "relu".
-    reason: str | None  # Why nothing was. Both are None until the layer has run with gradients.
+    reason: str | None  # Why not, if nothing was. Both are None until it has run with gradients.
     tally: Tally | None  # It is None once the layer has been counted.
 
 

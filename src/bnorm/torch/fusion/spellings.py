@@ -1,8 +1,9 @@
 """The ways in which PyTorch code writes an add, an activation, or nothing at all."""
 
+import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.definition.activations import TABLE, Activation, parse
+from bnorm.dispatch import cache
 from bnorm.torch import internals
 
 
@@ -66,13 +68,39 @@ CONVERSIONS = {Tensor.contiguous, Tensor.to, Tensor.float}
 DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 
 
-def activation(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Activation, bool] | None:
-    """Return what one of `ACTIVATIONS` computes with these arguments, and whether in place."""
+class Activating(NamedTuple):
+    """One call of an activation."""
+
+    activation: Activation
+    in_place: bool
+    apply: Callable[[Tensor], Tensor]  # PyTorch's function, without the Python around it.
+
+
+def _activating(activation: Activation, in_place: bool) -> Activating:
+    name, arguments = TABLE[activation.name].spellings[0]
+    if parameter := TABLE[activation.name].parameter:
+        keyword, _ = parameter
+        arguments = {keyword: activation.parameter}
+    name = f"{name}_" if in_place else name
+    function = getattr(internals.NN_FUNCTIONS, name, None) or getattr(torch, name)
+    return Activating(activation, in_place, functools.partial(function, **arguments))
+
+
+_known = cache.Table[Activating]()
+
+
+def activation(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activating | None:
+    """Return what one of `ACTIVATIONS` computes with these arguments, if bnorm has that."""
+    key = function, *args[1:], *kwargs.items()
+    try:
+        return _known[key]
+    except (KeyError, TypeError):  # Those that are kept hold only numbers and strings.
+        found = _recognized(function, args, kwargs)
+    return found and _known.keep(key, found)
+
+
+def _recognized(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activating | None:
     found, in_place, accepted = ACTIVATIONS[function]
-    if len(args) == 1 and kwargs.keys() <= {"inplace"} and {} in accepted:
-        return found, bool(kwargs.get("inplace", in_place))
     parameter, _ = TABLE[found.name].parameter or (None, None)
     names = [*([parameter] if parameter else accepted[-1]), "inplace"]
     if not 1 <= len(args) <= 1 + len(names):
@@ -81,12 +109,14 @@ def activation(
     in_place = given.pop("inplace", in_place)
     if not all(type(value) in (int, float, str) for value in given.values()):
         return None
+    if not isinstance(in_place, int):
+        return None
     if parameter in given:
         value = given.pop(parameter)
         if isinstance(value, str) or not math.isfinite(value):
             return None
         found = Activation(found.name, float(value))
-    return (found, bool(in_place)) if given in accepted else None
+    return _activating(found, bool(in_place)) if given in accepted else None
 
 
 def is_plain_add(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bnorm.torch import internals
 from bnorm.torch.fusion import spellings
+from bnorm.torch.fusion.spellings import ACTIVATIONS
 
 Function = Callable[..., Any]
 Arguments = Sequence[Any]
@@ -47,7 +48,7 @@ class Watched(Tensor):
         if _is_traced():  # The compiler traces this method, and must not follow the code below.
             with internals.without_subclasses():
                 return function(*args, **kwargs)
-        if function in spellings.ACTIVATIONS and args and (watcher := release(args[0])):
+        if function in ACTIVATIONS and args and (watcher := release(args[0])):
             return watcher.activate(args[0], function, args, kwargs)
         return _on_other_use(function, len(types) == 1, args, kwargs)
 

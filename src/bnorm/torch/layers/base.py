@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,8 +43,11 @@ _conditions_of = operator.attrgetter(
     *("__class__", "training", "eps", "momentum", "track_running_stats", "_limits"),
     *("_bnorm_is_twin", "_may_synchronize", *(name for name in OPTIONS if name != "renorm")),
 )
-_affine_in = operator.itemgetter("weight", "bias")
-_statistics_in = operator.itemgetter("running_mean", "running_var", "num_batches_tracked")
+_affine_in: Callable[[object], tuple[Maybe, Maybe]] = operator.itemgetter("weight", "bias")
+_statistics_in: Callable[[object], tuple[Maybe, Maybe, Maybe]] = operator.itemgetter(
+    "running_mean", "running_var", "num_batches_tracked"
+)
+_parameters, _buffers = internals.parameters, internals.buffers
 _is_traced = torch.compiler.is_dynamo_compiling
 
 
@@ -164,12 +168,12 @@ class Base(Ours, internals.BatchNormBase):
         if type(input) is not Tensor or residual is not None or mask is not None or _is_traced():
             return self._normalize(input, residual, mask, None)
         try:
-            weight, bias = _affine_in(internals.parameters(self))
-            mean, var, counter = _statistics_in(internals.buffers(self))
+            arrays = input, *_affine_in(_parameters(self)), *_statistics_in(_buffers(self))
         except KeyError:  # The module is pruned, parametrized, or a replica.
             return self._normalize(input, None, None, None)
-        arrays = input, weight, bias, mean, var, counter
-        conditions = _conditions_of(self), self.update_once and _is_recomputation()
+        conditions = _conditions_of(self)
+        if self.update_once and _is_recomputation():
+            conditions = conditions, "the second forward"
         y = routes.repeat(arrays, conditions, self._bnorm_record)
         return self._normalize(input, None, None, Key(arrays, conditions)) if y is None else y
 

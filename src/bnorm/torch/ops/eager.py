@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from bnorm.call import run
 from bnorm.call.run import Tape
@@ -19,6 +19,7 @@ from bnorm.definition.operands import Inputs, Options, Wanted
 from bnorm.definition.problem import GRADIENTS
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
+from bnorm.torch.internals import has_memory, in_compiled_autograd, is_intercepted
 from bnorm.torch.ops import composite, saving, sync
 from bnorm.torch.ops.composite import Maybe
 from bnorm.torch.ops.request import Request
@@ -32,9 +33,10 @@ class Context(Protocol):
     needs_input_grad: tuple[bool, ...]
     saved_tensors: saving.Saved
 
-    def save_for_backward(self, *tensors: Maybe) -> None: ...
-    def set_materialize_grads(self, value: bool) -> None: ...
-    def mark_dirty(self, tensor: Tensor) -> None: ...
+    # Forward sets these, as `save_for_backward`, `set_materialize_grads` and `mark_dirty` would.
+    to_save: saving.Saved
+    materialize_grads: bool
+    dirty_tensors: tuple[Tensor]
 
 
 class Node(Context, Protocol):
@@ -65,12 +67,9 @@ def wanted(flags: tuple[bool, ...], gated: bool) -> Wanted:
 
 def kernels_can_take(dy: Tensor) -> bool:
     """They cannot if the gradient must itself be differentiated or traced, or has no memory."""
-    return (
-        type(dy) is Tensor
-        and not (internals.in_compiled_autograd() or torch.is_grad_enabled())
-        and not internals.is_intercepted()
-        and internals.has_memory(dy)
-    )
+    if in_compiled_autograd() or is_grad_enabled() or is_intercepted():
+        return False
+    return type(dy) is Tensor and has_memory(dy)
 
 
 def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Options]:
@@ -115,16 +114,18 @@ class _Normalize(torch.autograd.Function):
         weight: Maybe,
         bias: Maybe,
         residual: Maybe,
-        done: tuple[Tensor, Step | sync.Joined, Tape],
+        done: tuple[Step | sync.Joined, Tensor, Tape],
     ) -> Tensor:
-        y, ctx.step, ctx.tape = done
+        ctx.step, y, ctx.tape = done
+        ctx.bias, ctx.materialize_grads = bias, False
         problem = ctx.tape.call.problem
-        kept, weight, other = saving.for_backward(
+        if residual is None and not problem.frozen and weight is not None and weight.requires_grad:
+            ctx.to_save = x, weight, None  # This is the usual result of `for_backward`.
+            return y
+        ctx.to_save = kept, _, _ = saving.for_backward(
             x, weight, residual, y, problem.frozen, problem.activation
         )
-        ctx.bias, ctx.keeps_x = bias, kept is x
-        ctx.save_for_backward(kept, weight, other)
-        ctx.set_materialize_grads(False)
+        ctx.keeps_x = kept is x
         return y
 
     @staticmethod
@@ -135,7 +136,8 @@ class _Normalize(torch.autograd.Function):
         return *_gradients(ctx, dy), None
 
 
-internals.node_class(_Normalize).held = ()
+_Nodes = internals.node_class(_Normalize)
+_Nodes.held, _Nodes.keeps_x = (), True
 attach = internals.direct_apply(_Normalize)
 
 
@@ -149,11 +151,11 @@ def forward(request: Request) -> Tensor:
     else:
         op = "infer" if running is None and not needs_gradient else "forward"
         plan = run.plan_forward(op, inputs, options)
-        step = Step(plan, running)
+        step = Step(plan, running, has_backward=needs_gradient)
         y, tape = step.compute(inputs, running, run.checked(plan, options.variation))
         if request.key is not None and y.stride() == x.stride():
             step.keep(request.key.arrays, request.key.conditions, inputs, running)
     y = in_order_of(x, y)
     if not needs_gradient:
         return y
-    return attach(x, inputs.weight, inputs.bias, inputs.residual, (y, step, tape))
+    return attach(x, inputs.weight, inputs.bias, inputs.residual, (step, y, tape))

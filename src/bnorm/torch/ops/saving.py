@@ -35,7 +35,7 @@ def for_backward(
 ) -> Saved:
     # The tape has the weight's values, so only a second derivative needs the tensor.
     weight = weight if weight is not None and weight.requires_grad else None
-    if activation is not None and residual is not None:
+    if residual is not None and activation is not None:
         # The next layer keeps y anyway.
         return x, weight, y if gradient_from_y(activation) else residual
     if not is_frozen or weight is not None or activation is not None or x.layout != torch.strided:

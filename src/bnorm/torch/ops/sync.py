@@ -1,5 +1,6 @@
 """Statistics across processes: the four stages, with one collective between each pair."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,8 @@ class Joined(NamedTuple):
 
     total: Tensor  # The count of values in each channel, over all the processes.
     group: Group
+    can_take_activation: bool = False
+    stream: Callable[[], int] = int
 
     def backward(
         self,
@@ -142,7 +145,8 @@ def compute(request: Request) -> tuple[Tensor, Tape, Joined]:
 
     y = stages.apply(tape, inputs.x, inputs.residual, activation)
     tape = stages.followed_by(tape, activation, residual=inputs.residual is not None)
-    return y, tape, Joined(total, group)
+    can_take_activation = not (activation or problem.sparse)
+    return y, tape, Joined(total, group, can_take_activation, TORCH.stream_getter(problem.device))
 
 
 class _ByFormulas(torch.autograd.Function):
@@ -165,7 +169,7 @@ class _ByFormulas(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
         if torch.is_grad_enabled():
             raise UnsupportedError(_NO_SECOND_DERIVATIVE)
-        (x, weight, stats), (total, group) = ctx.saved_tensors, ctx.joined
+        (x, weight, stats), total, group = ctx.saved_tensors, ctx.joined.total, ctx.joined.group
         xhat, g = (composite.wide(x) - stats[MEAN]) * stats[INVSTD], composite.wide(dy)
         xhat, g = ctx.groups.only(xhat), ctx.groups.only(g)
         dbias, dweight = channel_sum(g), channel_sum(g * xhat)

@@ -77,8 +77,7 @@ def _outcomes(tracer: _Tracer) -> dict[str, Outcome]:
         if function in spellings.ACTIVATIONS:
             spelled = spellings.activation(function, user.args, user.kwargs)
         if spelled is not None:
-            activation, _ = spelled
-            found[path] = Outcome(fused=activation.name)
+            found[path] = Outcome(fused=spelled.activation.name)
         else:
             name = getattr(function, "__name__", user.name)
             found.setdefault(path, Outcome(reason=records.reason_for_use(name)))

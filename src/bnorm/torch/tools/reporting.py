@@ -55,7 +55,7 @@ def _recorded(layer: nn.Module) -> Outcome | None:
     record = layer._bnorm_record if isinstance(layer, Ours) else None
     if record is None or not (record["fused"] or record["reason"]):
         return None
-    return Outcome(record["fused"], record["reason"])
+    return Outcome(fused=record["fused"]) if record["fused"] else Outcome(reason=record["reason"])
 
 
 def _outcome(layer: nn.Module, predicted: Outcome | None) -> Outcome:

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from bnorm.backend.native.kernels.vectors import Intrinsic, Pointer
+from bnorm.backend.native.kernels.vectors import I64, Intrinsic, Pointer
 
 
 @intrinsic
@@ -36,11 +36,11 @@ def fence(typing: Any) -> Intrinsic:
 
 
 @intrinsic
-def call_address(typing: Any, address: Any) -> Intrinsic:
-    """Call a C function that takes no arguments."""
+def call_address(typing: Any, address: Any, argument: Any) -> Intrinsic:
+    """Call a C function with one argument of a pointer's size, which the function may ignore."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), []).as_pointer()
-        builder.call(builder.inttoptr(args[0], kind), [])
+        kind = ir.FunctionType(ir.VoidType(), [I64]).as_pointer()
+        builder.call(builder.inttoptr(args[0], kind), [args[1]])
 
-    return types.void(types.int64), lower
+    return types.void(types.int64, types.int64), lower

@@ -48,8 +48,8 @@ def _pivot(job: Job, x: Pointer, channel: int) -> float:
 
 @inline
 def _pivots(job: Job, x: Pointer, channel: int, totals: Pointer, again: bool) -> tuple[float, ...]:
-    centre, scale, shift = from_stats(job, x, channel, totals, again)
-    return centre, scale, shift, _pivot(job, x, channel)
+    start, gain, shift = from_stats(job, x, channel, totals, again)
+    return start, gain, shift, _pivot(job, x, channel)
 
 
 @inline
@@ -74,8 +74,8 @@ def _settle(job: Job, x: Pointer, channel: int, totals: Pointer, final: bool) ->
 def _coefficients(
     job: Job, x: Pointer, channel: int, totals: Pointer, again: bool
 ) -> tuple[float, ...]:
-    """Forward's three, and two more so that dx = scale * (g - offset + (x - centre) * slope)."""
-    centre, scale, shift = from_stats(job, x, channel, totals, again)
+    """Forward's three, and two more: dx = gain * (g / 2 + offset + (x / 2 + start) * slope)."""
+    start, gain, shift = from_stats(job, x, channel, totals, again)
     stats, channels = doubles(job.stats), job.channels
     mean_g = mean_g_xhat = 0.0
     if job.means:
@@ -84,8 +84,8 @@ def _coefficients(
     elif job.first_phase != MAP:
         mean_g, mean_g_xhat = totals[0] / job.values, totals[job.group] / job.values
     slope = -mean_g_xhat * stats[INVSTD * channels + channel]
-    offset = mean_g + (stats[MEAN * channels + channel] - centre) * slope
-    return centre, scale, shift, offset, slope
+    offset = -(mean_g + (stats[MEAN * channels + channel] + 2 * start) * slope) / 2
+    return start, gain, shift, offset, slope
 
 
 def recipe(spec: Spec) -> Recipe:
@@ -101,8 +101,8 @@ def recipe(spec: Spec) -> Recipe:
 
     @inline
     def upstream(t: Tensors, k: Vec, i: int, n: int, x: Vec) -> Vec:
-        centre, scale, shift, _, _ = k
-        z = fma(x - centre, scale, shift)
+        start, gain, shift, _, _ = k
+        z = fma(fma(x, 0.5, start), gain, shift)
         if gated:
             z = load(t.residual, i, n)
         elif has_residual:
@@ -116,7 +116,7 @@ def recipe(spec: Spec) -> Recipe:
 
     @inline
     def write_gradients(t: Tensors, k: Vec, i: int, n: int, mode: int) -> None:
-        centre, scale, _, offset, slope = k
+        start, gain, _, offset, slope = k
         x = load(t.x, i, n)
         g = upstream(t, k, i, n, x)
         if present(t.second) if mode == GENERAL else has_residual:
@@ -124,7 +124,7 @@ def recipe(spec: Spec) -> Recipe:
         if mode != GENERAL or present(t.out):
             # Not a slope of zero for frozen statistics: an infinite x must not reach dx.
             frozen = mode == GENERAL and t.frozen
-            centred = g if frozen else fma(x - centre, slope, g - offset)
-            put(t.out, i, n, only(t, i, centred * scale), t.add_out, mode)
+            centred = g * 0.5 if frozen else fma(fma(x, 0.5, start), slope, fma(g, 0.5, offset))
+            put(t.out, i, n, only(t, i, centred * gain), t.add_out, mode)
 
     return Recipe(fetch, _coefficients, write_gradients, _pivots, terms, _settle)

@@ -5,16 +5,22 @@ thread works through its own share, then takes from the others. It waits only fo
 another thread has already begun, so any number of threads, one included, finishes the job.
 """
 
-from bnorm.backend.native.job import LINE, LOCAL_BLOCK, MAP, MERGE, PHASES
+from bnorm.backend.native.job import LINE, LOCAL_BLOCK, MAP, MERGE, PHASES, SCRATCH_OFFSET
 from bnorm.backend.native.kernels.atomics import call_address, fence, fetch_add, peek
-from bnorm.backend.native.kernels.memory import advance, doubles, integers, pointer_to, stack
+from bnorm.backend.native.kernels.memory import (
+    address_of,
+    advance,
+    doubles,
+    integers,
+    pointer_to,
+    stack,
+)
 from bnorm.backend.native.kernels.pipeline import inline, jit
 from bnorm.backend.native.kernels.table import SIZE
 from bnorm.backend.native.kernels.vectors import Formula, Job, Pointer
 
 # The team's line of counters starts with the tasks finished in each phase. Then come these.
 _SEATS_TAKEN, _DOUBTED = PHASES, PHASES + 1
-_LOCAL_COUNTERS = 2 * LINE
 # Looks at a counter before a waiting thread starts to give up its processor between looks.
 _SPINS = 4000
 
@@ -31,7 +37,7 @@ def _wait(job: Job, counters: Pointer, phase: int, finished: int, tasks: int) ->
     while peek(counters, phase) < tasks:
         spins += 1
         if spins > _SPINS:
-            call_address(job.relax)
+            call_address(job.relax, 0)
 
 
 def assemble(step: Formula, dtype: str) -> Formula:
@@ -50,13 +56,11 @@ def assemble(step: Formula, dtype: str) -> Formula:
     @jit
     def run(job: Job) -> None:
         table, own_block = stack(data(0), SIZE), stack(doubles(0), LOCAL_BLOCK)
-        counters = integers(job.scratch)
-        if not job.scratch:
-            counters = stack(counters, _LOCAL_COUNTERS)
-            for j in range(_LOCAL_COUNTERS):
-                counters[j] = 0
-        blocks = advance(doubles(job.scratch), LINE * (job.seats + 1))
+        scratch = address_of(job) + SCRATCH_OFFSET
+        counters, blocks = integers(scratch), advance(doubles(scratch), LINE * (job.seats + 1))
         seat = fetch_add(counters, _SEATS_TAKEN, 1)
+        if seat >= job.seats:
+            return
 
         phase = job.first_phase
         while phase <= job.last_phase:
@@ -82,6 +86,13 @@ def assemble(step: Formula, dtype: str) -> Formula:
                         fetch_add(counters, _DOUBTED, 1)
                 finished, tabulated = finished + 1, group
             if job.by_group or phase == job.last_phase:
+                # An update can depend on every channel, so the thread that ends last runs it.
+                if (
+                    job.update
+                    and finished
+                    and fetch_add(counters, phase, finished) + finished == tasks
+                ):
+                    call_address(job.update, address_of(job))
                 break
             _wait(job, counters, phase, finished, tasks)
             phase = _after(phase, peek(counters, _DOUBTED) != 0)

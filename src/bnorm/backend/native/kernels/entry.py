@@ -3,7 +3,7 @@
 import llvmlite.binding as llvm
 import numba
 
-from bnorm.backend.native.job import ENTRY, RECORD, UPDATE_RECORD, Spec
+from bnorm.backend.native.job import ENTRY, RECORD, Spec
 from bnorm.backend.native.kernels import backward, driver, forward, phases, runs, update
 
 # Numba's convention puts a place for the result and one for an exception before the arguments.
@@ -21,13 +21,13 @@ define void @{entry}(ptr %job) {{
 def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
     """An object file with one C function, `void ENTRY(job *)`."""
     if spec.kernel == "update":
-        run, record = update.run, UPDATE_RECORD
+        run = update.run
     else:
         source = backward if spec.kernel == "backward" else forward
         step = phases.stepper(source.recipe(spec), spec.dtype)
         step = runs.in_runs(step, spec) if spec.varied else step
-        run, record = driver.assemble(step, spec.dtype), RECORD
-    run.compile((numba.from_dtype(record),))
+        run = driver.assemble(step, spec.dtype)
+    run.compile((numba.from_dtype(RECORD),))
     (compiled,) = run.overloads.values()
 
     module = llvm.parse_assembly(compiled.library.get_llvm_str())

@@ -105,12 +105,14 @@ def _settle(job: Job, x: Pointer, channel: int, totals: Pointer, final: bool) ->
 
 @inline
 def _affine(x: Pointer, mean: float, scale: float, bias: float) -> tuple[float, float, float]:
-    """(centre, scale, shift), so that z = (x - centre) * scale + shift.
+    """Return (start, gain, shift), so that z = (x / 2 + start) * gain + shift.
 
-    The centre is the mean at working precision. What that rounding lost goes into the shift.
+    -2 * start is the mean at working precision, and what that rounding lost goes into the shift.
+    Halving is exact and takes no instruction of its own, and then the difference cannot overflow.
     """
-    centre = rounded(x, mean)
-    return centre, scale, bias - (mean - centre) * scale if centre != mean else bias
+    start = -rounded(x, mean / 2)
+    lost = mean + 2 * start
+    return start, 2 * scale, bias - lost * scale if -2 * start != mean else bias
 
 
 @inline
@@ -158,8 +160,8 @@ def recipe(spec: Spec) -> Recipe:
 
     @inline
     def write(t: Tensors, k: Vec, i: int, n: int, mode: int) -> None:
-        centre, scale, shift, _, _ = k
-        z = fma(load(t.x, i, n) - centre, scale, shift)
+        start, gain, shift, _, _ = k
+        z = fma(fma(load(t.x, i, n), 0.5, start), gain, shift)
         if has_residual:
             z += load(t.residual, i, n)
         put(t.out, i, n, only(t, i, activate(z, z, t.parameter)[0]), False, mode)

@@ -251,6 +251,14 @@ def where_set(typing: Any, address: Any, value: Vec) -> Intrinsic:
 
 
 @intrinsic
+def address_of(typing: Any, record: Any) -> Intrinsic:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.ptrtoint(args[0], I64)
+
+    return types.int64(record), lower
+
+
+@intrinsic
 def copied(typing: Any, record: Any) -> Intrinsic:
     """On the caller's stack."""
 

@@ -9,15 +9,26 @@ from bnorm.definition.statistics import MEAN, VAR
 _updated = inline(running.updated)
 
 
+@inline
+def _new_values(job: Job, channel: int, factor: float) -> tuple[float, float]:
+    stats, channels = doubles(job.stats), job.channels
+    old_mean = read(job.mean, job.running_format, channel, 0.0)
+    old_var = read(job.var, job.running_format, channel, 0.0)
+    mean, var = stats[MEAN * channels + channel], stats[VAR * channels + channel]
+    return _updated(old_mean, old_var, mean, var, factor, job.correction)
+
+
 @jit
 def run(job: Job) -> None:
-    stats, channels, counter = doubles(job.stats), job.channels, integers(job.counter)
+    counter = integers(job.counter)
     factor = 1 / (counter[0] + 1) if job.averages else job.factor
-    for c in range(channels):
-        old_mean, old_var = read(job.mean, job.format, c, 0.0), read(job.var, job.format, c, 0.0)
-        mean, var = stats[MEAN * channels + c], stats[VAR * channels + c]
-        mean, var = _updated(old_mean, old_var, mean, var, factor, job.correction)
-        write(job.mean, job.format, c, mean)
-        write(job.var, job.format, c, var)
+    for channel in range(job.channels if job.largest else 0):
+        mean, var = _new_values(job, channel, factor)
+        if not (abs(mean) <= job.largest and abs(var) <= job.largest):
+            return
+    for channel in range(job.channels):
+        mean, var = _new_values(job, channel, factor)
+        write(job.mean, job.running_format, channel, mean)
+        write(job.var, job.running_format, channel, var)
     if job.counter:
         counter[0] += 1
