@@ -54,6 +54,8 @@ def _no_array(x: Array) -> None:
 class Step:
     """The forward, the running update and the backward of one plan. It holds no array."""
 
+    is_local = True  # No other process takes part.
+
     def __init__(
         self, plan: Plan, running: Running | None = None, has_backward: bool = False
     ) -> None:

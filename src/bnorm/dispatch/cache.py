@@ -1,5 +1,6 @@
 """The bounded cache of prepared calls, and the tables that are cleared with it."""
 
+import itertools
 import os
 import sys
 from collections.abc import Hashable
@@ -15,7 +16,9 @@ Value = TypeVar("Value")
 _plans: dict[Hashable, Any] = {}
 _tables: list[dict[Hashable, Any]] = [_plans]
 _lock = process.Lock()
-_hits = _misses = 0
+_misses = 0
+# Counting a hit so runs no Python. Reading the count adds one too, which `_readings` takes off.
+count_hit, _readings = itertools.count().__next__, itertools.count()
 
 
 class Table(dict[Hashable, Value]):
@@ -41,12 +44,12 @@ class CacheInfo(NamedTuple):
 
 def find(key: Hashable) -> Any:
     """The plan for this key, or None. A hit hashes the key once and takes no lock."""
-    global _hits, _misses
+    global _misses
     plan = _plans.get(key)
     if plan is None:
         _misses += 1
     else:
-        _hits += 1
+        count_hit()
         plan.used = True
     return plan
 
@@ -61,11 +64,6 @@ def keep(key: Hashable, plan: Any) -> None:
                 candidate.used = False
                 _plans[oldest] = candidate
         _plans[key] = plan
-
-
-def count_hit() -> None:
-    global _hits
-    _hits += 1
 
 
 def clear() -> None:
@@ -90,4 +88,4 @@ def cache_info() -> CacheInfo:
     """Hits and misses of the plan cache, and the bytes of its keys and its kernels' own data."""
     with _lock:
         size = sum(_size(key) + plan.kernel.nbytes for key, plan in _plans.items())
-        return CacheInfo(_hits, _misses, len(_plans), CAPACITY, size)
+        return CacheInfo(count_hit() - next(_readings), _misses, len(_plans), CAPACITY, size)

@@ -5,6 +5,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator
+from operator import call
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -99,7 +100,7 @@ def is_profiling() -> bool:
 def is_observed() -> bool:
     """Whether anything at all looks at the operations that run, the profiler included."""
     return (
-        any(map(operator.call, INTERCEPTORS))
+        any(map(call, INTERCEPTORS))
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
         or (_has_function_modes() and has_foreign_function_mode())
@@ -208,7 +209,7 @@ saved_tensor_hooks: Callable[[], tuple[Callable[[Tensor], object], Callable[[obj
 
 def edge_to(tensor: Tensor) -> Tensor:
     """Return a tensor whose gradient goes to this one's node, and which holds no memory."""
-    alias = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)  # A view would keep its base.
+    (alias,) = tensor.unsafe_chunk(1)  # An ordinary view would keep its base alive.
     alias.data = tensor.new_empty(0)
     return alias
 

@@ -13,7 +13,6 @@ from bnorm.torch.fusion.records import Record
 from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
 from bnorm.torch.internals import history, is_intercepted, saved_tensor_hooks, stamp
 from bnorm.torch.ops import eager
-from bnorm.torch.ops.sync import Joined
 
 _VARIED = "with a mask, ghost batches or renormalization, only its own activation= fuses"
 _UNSERVED = "the back end for its device and layout has no backward with an activation"
@@ -50,7 +49,7 @@ class _Unused(tensors.Watcher):
             and not (saved_tensor_hooks() or is_intercepted())
             # Fusing moves a collective to the activation's turn. Another process may not fuse, so
             # no node may come between the two.
-            and (type(norm.step) is not Joined or internals.is_newest(norm))
+            and (norm.step.is_local or internals.is_newest(norm))
         ):
             records.note_unfused(record, _CHANGED)
             return function(*args, **kwargs)

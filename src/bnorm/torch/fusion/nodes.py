@@ -20,7 +20,7 @@ from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
 from bnorm.torch.fusion import tensors
 from bnorm.torch.fusion.spellings import Activating
-from bnorm.torch.ops import composite, eager, sync
+from bnorm.torch.ops import composite, eager
 from bnorm.torch.ops.composite import Maybe
 from bnorm.torch.ops.eager import kernels_can_take, wanted
 
@@ -65,8 +65,8 @@ def _values_of_z(node: Node, dy: Tensor) -> Tensor:
     if x is None:
         assert gate is not None
         return gate
-    is_joined = isinstance(norm.step, sync.Joined)  # Then x alone does not give the statistics.
-    if is_joined or kernels_can_take(dy):
+    # Across processes, x alone does not give the statistics.
+    if not norm.step.is_local or kernels_can_take(dy):
         with contextlib.suppress(UnsupportedError):
             return stages.apply(norm.tape, x, None, None)
     z, _, _ = composite.forward(*eager.differentiable(norm, x, weight))

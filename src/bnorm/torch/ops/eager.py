@@ -87,7 +87,7 @@ def _gradients(node: Node, dy: Tensor) -> Sequence[Maybe]:
     flags, activation = node.needs_input_grad, node.tape.call.problem.activation
     *_, needs_dresidual, _ = flags
     gated = other is not None and saving.gradient_from_y(activation)
-    if kernels_can_take(dy) or isinstance(node.step, sync.Joined):
+    if kernels_can_take(dy) or not node.step.is_local:
         # Without an activation or a mask, the residual's gradient is dy itself.
         passes_on = needs_dresidual and activation is None and node.tape.mask is None
         asked = wanted(flags[:3] if passes_on else flags, gated)
@@ -95,7 +95,7 @@ def _gradients(node: Node, dy: Tensor) -> Sequence[Maybe]:
             # If x was not kept, no gradient that is asked for depends on it.
             grads = node.step.backward(node.tape, x if node.keeps_x else dy, dy, other, asked)
         except UnsupportedError:
-            if dy.is_cpu or isinstance(node.step, sync.Joined):
+            if dy.is_cpu or not node.step.is_local:
                 raise
         else:
             return (*grads[:3], dy) if passes_on else grads

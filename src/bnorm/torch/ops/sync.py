@@ -54,6 +54,7 @@ class Joined(NamedTuple):
     group: Group
     can_take_activation: bool = False
     stream: Callable[[], int] = int
+    is_local: bool = False
 
     def backward(
         self,
