@@ -17,6 +17,7 @@ from bnorm.torch.fusion.first_use import watch
 from bnorm.torch.fusion.records import Record
 from bnorm.torch.internals import is_observed
 from bnorm.torch.ops import (
+    compiled,
     composite,
     contest,
     eager,
@@ -39,6 +40,7 @@ _UNSERVED = "no back end serves its device and type"
 class Route(enum.Enum):
     KERNELS = enum.auto()
     OPERATOR = enum.auto()  # The kernels, as `torch.ops.bnorm.batch_norm`.
+    COMPILED = enum.auto()
     FORMULAS = enum.auto()
     STOCK = enum.auto()
     SYNC_FORMULAS = enum.auto()
@@ -92,9 +94,9 @@ def _choose(request: Request, is_fused: bool) -> tuple[Route, str]:
     if not (x.is_cpu or x.is_cuda):
         return Route.STOCK, _WATCHED
     if torch.compiler.is_compiling():
-        is_exporting = torch.compiler.is_exporting()
-        is_stock = torch.onnx.is_in_onnx_export() if is_exporting else passes_for_stock
-        return Route.STOCK if is_stock else Route.OPERATOR, _WATCHED
+        # An export must load and run where there is no bnorm.
+        is_stock = passes_for_stock or torch.compiler.is_exporting()
+        return Route.STOCK if is_stock else Route.COMPILED, _WATCHED
     if internals.is_jit_tracing() or any(map(is_foreign, request.inputs)):
         return Route.STOCK, _WATCHED
     if internals.dispatch_modes():
@@ -151,6 +153,8 @@ def _in_operations(route: Route, request: Request) -> Tensor:
             return indirect.by_stock(request)
         case Route.OPERATOR:
             return indirect.run(library.forward, _in_stock_order(request))
+        case Route.COMPILED:
+            return indirect.run(compiled.forward, _in_stock_order(request))
         case Route.FORMULAS:
             return indirect.run(composite.forward, request)
         case _:

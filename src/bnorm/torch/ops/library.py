@@ -1,7 +1,7 @@
-"""The operator as `torch.ops.bnorm.*`, for `torch.compile` and `torch.export`.
+"""The operator as `torch.ops.bnorm.*`, for `torch.compile`, dispatch modes and stored exports.
 
-A call through PyTorch's dispatcher costs 14 us, so eager code does not come this way. Exported
-programs store the arguments by name, so a new one goes last and has a default.
+A call through PyTorch's dispatcher costs 14 us, so eager code does not come this way. Exports of
+earlier releases store the arguments by name, so a new one goes last and has a default.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from bnorm.torch.ops import composite, eager, saving
 from bnorm.torch.ops.composite import Maybe
 
 # The kernels take any dense order. Without the tag, Inductor copies x to the order it had in eager.
-_TAGS = (torch.Tag.flexible_layout,)
+TAGS = (torch.Tag.flexible_layout,)
 
 
 def _activation(name: str | None, parameter: float | None) -> Activation | None:
@@ -41,7 +41,7 @@ def _options(axis: int, eps: float, activation: Activation | None, *variation: A
     return Options(axis, eps, activation, None, variations.of(*variation))
 
 
-@torch.library.custom_op("bnorm::batch_norm", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("bnorm::batch_norm", mutates_args=(), tags=TAGS)
 def batch_norm(
     x: Tensor,
     weight: Maybe,
@@ -101,7 +101,7 @@ def _rows(x: Tensor, mask: Maybe = None, ghost: int | None = None, renorm: Maybe
     return statistics.HEAD + statistics.SECTION * runs
 
 
-@torch.library.custom_op("bnorm::batch_norm_backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("bnorm::batch_norm_backward", mutates_args=(), tags=TAGS)
 def batch_norm_backward(
     dy: Tensor,
     x: Tensor,
