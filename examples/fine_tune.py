@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained ResNet-50 on handwritten digits for a few steps, through `fuse`."""
+"""Fine-tune a pretrained ResNet-50 on handwritten digits for one epoch, through `fuse`."""
 
 import os
 
@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 import bnorm
 import bnorm.torch
 
-NAME, STEPS, BATCH = "microsoft/resnet-50", 20, 8
+NAME, STEPS, BATCH, HELD_OUT = "microsoft/resnet-50", 48, 32, 256
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler, which `compare` uses
 hf.logging.set_verbosity_error()
@@ -28,24 +28,36 @@ except OSError as error:
 
 pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
 images = (pixels.float().view(-1, 1, 8, 8) - 5) / 6
+order = torch.randperm(len(images))
+held_out, batches = order[:HELD_OUT], order[HELD_OUT:].split(BATCH)[:STEPS]
 
 
-def batch(rows: torch.Tensor) -> torch.Tensor:
-    return F.interpolate(images[rows], size=160, mode="bilinear").repeat(1, 3, 1, 1)
+def batch(rows: torch.Tensor, size: int = 32) -> torch.Tensor:
+    return F.interpolate(images[rows], size=size, mode="bilinear").repeat(1, 3, 1, 1)
+
+
+@torch.no_grad()
+def accuracy() -> float:
+    guesses = model.eval()(batch(held_out)).logits.argmax(1)
+    model.train()
+    return (guesses == labels[held_out]).float().mean().item()
 
 
 model = bnorm.torch.fuse(model.train())
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-for step, rows in enumerate(torch.randperm(len(images)).split(BATCH)[:STEPS], 1):
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+print(f"Before: {accuracy():.0%} of {HELD_OUT} held-out digits are right.")
+for step, rows in enumerate(batches, 1):
     optimizer.zero_grad()
     loss = model(batch(rows), labels=labels[rows]).loss
     loss.backward()
     optimizer.step()
-    if step == 1 or step % 5 == 0:
+    if step == 1 or step % 8 == 0:
         print(f"step {step:2}  loss {loss.item():.2f}", flush=True)
+print(f"After: {accuracy():.0%} of them are right.")
 
 optimizer.zero_grad()
-print(f"\nThe kernels are {bnorm.explain(batch(rows), activation='relu').backend}.\n")
-print(bnorm.torch.compare(model, batch(rows)))
+x = batch(held_out[:8], size=160)
+print(f"\nThe kernels are {bnorm.explain(x, activation='relu').backend}. On 8 images of 160x160:\n")
+print(bnorm.torch.compare(model, x))
 print("\nWith recompute=True:")
-print(bnorm.torch.compare(model, batch(rows), recompute=True))
+print(bnorm.torch.compare(model, x, recompute=True))

@@ -17,8 +17,12 @@ class BadTypeError(Error, TypeError):
     """An argument, or the data in it, has the wrong type."""
 
 
-class InputChangedError(Error, RuntimeError):
+class InputChangedError(BadValueError, RuntimeError):
     """An input was changed in place while a result that depends on it was still to be made."""
+
+
+class ReadOnlyError(Error, PermissionError):
+    """The file that would be replaced is protected against writing."""
 
 
 class UnsupportedError(Error):

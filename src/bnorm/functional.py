@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 
-from bnorm.arrays import GUARDED, versions
+import numpy as np
+
+from bnorm.arrays import GUARDED
 from bnorm.arrays.base import Array, Form
+from bnorm.arrays.changes import has_changed, stamp
 from bnorm.call import run, step
-from bnorm.call.check import gradient_names
+from bnorm.call.check import gradient_names, refuse_gradients
 from bnorm.definition import statistics, variations
 from bnorm.definition.activations import Spelled
 from bnorm.definition.layout import Axis
 from bnorm.definition.operands import Grads, Inputs, Options, Wanted
-from bnorm.errors import BadTypeError, BadValueError
+from bnorm.errors import BadTypeError, InputChangedError
 
 _EVERYTHING = Wanted()
 
@@ -21,12 +24,12 @@ class Saved:
     It refers to x, and to the residual if there was an activation, so leave those unchanged.
     """
 
-    __slots__ = ("_call", "_residual", "_tape", "_versions", "_x")
+    __slots__ = ("_call", "_residual", "_stamps", "_tape", "_x")
 
     def __init__(self, tape: run.Tape, x: Array, residual: Array) -> None:
         self._tape, self._call, self._x = tape, tape.call, x
         self._residual = None if residual is None or not tape.call.problem.activation else residual
-        self._versions = versions(x, self._residual)
+        self._stamps = stamp(x), None if self._residual is None else stamp(residual)
 
     def _row(self, row: int) -> Array:
         layout = self._call.layout
@@ -90,6 +93,8 @@ def forward(
     Returns y, with the kind, dtype and memory order of x, and what `backward` needs.
     """
     inputs = Inputs(x, weight, bias, mean, var, residual)
+    if type(x) is not np.ndarray or residual is not None:
+        refuse_gradients(inputs)
     variation = None if mask is None and ghost is None else variations.of(mask, ghost)
     y, tape = run.forward(inputs, Options(axis, eps, activation, backend, variation), out)
     return y, Saved(tape, x, residual)
@@ -112,6 +117,8 @@ def infer(
 ) -> Array:
     """As `forward` with stored statistics, saving nothing. `out` may be x or the residual."""
     inputs = Inputs(x, weight, bias, mean, var, residual)
+    if type(x) is not np.ndarray or residual is not None:
+        refuse_gradients(inputs)
     variation = None if mask is None else variations.of(mask)
     options = Options(axis, eps, activation, backend, variation)
     if type(x) in GUARDED and out is None and residual is None and run.are_plain(options):
@@ -137,8 +144,12 @@ def backward(
         raise BadTypeError(f"saved is of type {type(saved).__name__}; pass forward's second result")
     if out is not None and not isinstance(out, Grads):
         raise BadTypeError(f"out is of type {type(out).__name__}; pass bnorm.Grads(x=...)")
-    if saved._versions != versions(saved._x, saved._residual):
-        raise BadValueError("x or the residual was changed in place after forward; pass a copy")
+    of_x, of_residual = saved._stamps
+    if has_changed(saved._x, of_x) or has_changed(saved._residual, of_residual):
+        raise InputChangedError(
+            "x or the residual was changed in place after forward, and backward needs the values "
+            "that it had; give forward a copy"
+        )
     wanted = _EVERYTHING
     if needs is not None or accumulate is not False:
         wanted = Wanted(

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import assert_matches, oracle
 from rigs import Rig
-from support import noise, parameters, python
+from support import in_layout, noise, parameters, python
 
 import bnorm
 from bnorm.backend import registry
@@ -109,3 +109,32 @@ def test_switched_off_it_is_never_loaded():
 
 def test_eps_below_float32_is_declined():
     assert "1e-60" in bnorm.explain(np.ones((2, 3), "f4"), eps=1e-60).rejected["onednn"][0]
+
+
+HARD = {
+    "an offset of 1e4": lambda x: x + 1e4,
+    "an offset of 1e6": lambda x: x + 1e6,
+    "an offset just inside its range": lambda x: x + 3.5,
+    "two values": lambda x: np.where(x > 0.8, 0.7, 0.1),
+    "a constant": lambda x: x * 0 + 1e7,
+    "squares that overflow": lambda x: x * 1e30,
+    "an outlier": lambda x: np.where(
+        np.arange(len(x))[:, None, None] + np.arange(x.shape[2]), x, 1e6
+    ),
+}
+
+
+@pytest.mark.parametrize("data", HARD)
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("shape", [(8, 5, 600), (64, 3, 4000)])
+def test_unless_it_is_named_it_is_accurate(random, data, layout, shape):
+    x = in_layout(np.float32(HARD[data](noise(random, shape))), layout)
+    dy = noise(random, shape, layout=layout)
+    want = oracle(x, dy=dy)
+    with bnorm.config(disable="native"):
+        y, saved = bnorm.forward(x)
+        stored = bnorm.infer(x, mean=want.mean, var=want.var)
+        dx = bnorm.backward(dy, saved).x
+    for got in y, stored:
+        assert (np.abs(got - want.y) <= 1e-4 * np.maximum(np.abs(want.y), 1)).all()
+    assert np.linalg.norm(dx - want.grads["x"]) <= 1e-3 * np.linalg.norm(want.grads["x"])

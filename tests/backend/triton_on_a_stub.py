@@ -77,7 +77,7 @@ def a_training_step():
         assert launches(stepper(bt.BatchNorm2d(256, activation="relu"), shape, layout)) == usual
         added = launches(stepper(block(256, adds=True), shape, layout))
         assert added == [*usual, "aten::add", *RELU, "aten::threshold_backward"]
-    assert len(launches(stepper(block(256, skip_nonfinite=True), shape, layout))) == 5 + len(RELU)
+    assert launches(stepper(block(256, skip_nonfinite=False), shape, layout)) == usual + RELU
     assert len(launches(stepper(block(24), (32, 24, 56, 56), LAST))) == 6 + len(RELU)
 
 
@@ -190,7 +190,8 @@ def machine_code():
         assert ".f64" not in loop, kernel.name
         assert "bar.sync" not in loop, kernel.name
     for kernel in compiled:
-        assert "atom." not in kernel.asm["ptx"]
+        # The only atomic counts programs, so no sum depends on their order.
+        assert kernel.asm["ptx"].count("atom.") <= (kernel.name in ("apply", "fill_stats"))
         # For sm_80, ptxas spills 8 bytes after the loop of `moment_sums`, to stay at 64 registers.
         code = main_loop_in(sass(kernel)) if kernel.name == "moment_sums" else sass(kernel)
         assert not re.search(r"\b(LDL|STL)", code), kernel.name

@@ -188,7 +188,7 @@ def test_hdf5_that_points_outside_its_file(tmp_path):
 
 
 def test_a_large_member_is_read_where_it_lies(monkeypatch):
-    monkeypatch.setattr(zips, "MOST_CHECKED", 0)
+    monkeypatch.setattr(zips, "_MOST_COPIED", 0)
     with zipfile.ZipFile(path := FOLDER / "keras3.keras") as archive:
         info = archive.getinfo("model.weights.h5")
         with zips.seekable(path, archive, info) as window, h5py.File(window) as file:

@@ -137,3 +137,14 @@ def test_a_misspelt_variable_is_one_line_too():
     assert command("info", status=1, BNORM_PREFER="x").stderr.startswith(
         "error: BNORM_PREFER names 'x'"
     )
+
+
+@pytest.mark.parametrize("shape", ["1,024x16", "2,500x16", "1 024x16", "1,024", "(1,500, 16)"])
+def test_a_separator_of_thousands_is_refused(shape):
+    with pytest.raises(ValueError, match="ambiguous"):
+        problems.read(shape, None, None, None)
+
+
+@pytest.mark.parametrize("shape", ["8,128,100", "8 128 100", "(8, 128, 100)", "8x128 x 100"])
+def test_other_separators(shape):
+    assert problems.read(shape, None, None, None).info.shape == (8, 128, 100)

@@ -50,7 +50,7 @@ def test_files_that_are_not_layers(tmp_path):
     (tmp_path / "cut.npz").write_bytes(whole[:-40])
     np.savez(tmp_path / "other.npz", a=np.ones(3))
     np.savez(tmp_path / "pickled.npz", version=np.array({}, object))
-    np.savez(tmp_path / "newer.npz", version=3)
+    np.savez(tmp_path / "newer.npz", version=4)
     for name, message in (
         ("cut", "not a whole"),
         ("other", "version"),

@@ -90,9 +90,9 @@ def test_bad_limits(renorm):
         bnorm.BatchNorm(1, renorm=renorm)
 
 
-def test_they_are_saved_as_version_2(tmp_path):
+def test_they_are_saved(tmp_path):
     for options in {"ghost": 4, "renorm": (np.inf, 5)}, {}:
         bnorm.BatchNorm(1, **options).save(path := tmp_path / "layer.npz")
         layer = bnorm.BatchNorm.load(path).to_convention("keras")
         assert (layer.ghost, layer.renorm) == (options.get("ghost"), options.get("renorm"))
-        assert np.load(path)["version"] == 2
+        assert np.load(path)["version"] == 3

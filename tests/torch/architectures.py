@@ -120,6 +120,7 @@ class Result(NamedTuple):
     layers: int
     could: int
     did: int
+    folded: int
     errors: tuple[float, float, float]  # of outputs, gradients and buffers
 
 
@@ -160,7 +161,10 @@ def measure(build):
         errors.append([((got - want).norm() / want.norm()).item() for got, want in pairs])
     report = bt.report(fused)
     did = sum(entry.name in could and entry.fused == could[entry.name] for entry in report)
-    return Result(len(report), len(could), did, tuple(torch.tensor(errors).amax(0).tolist()))
+    folded = len(report) - len(bt.report(bt.fold(stock.eval(), x[:1])))
+    return Result(
+        len(report), len(could), did, folded, tuple(torch.tensor(errors).amax(0).tolist())
+    )
 
 
 TOLERANCE = 1e-7
@@ -168,15 +172,15 @@ TOLERANCE = 1e-7
 
 def main():
     names = [name for name in MODELS if all(word in name for word in sys.argv[1:])]
-    print("| Model | BatchNorms | Could fuse | Did | Outputs | Gradients | Buffers |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| Model | BatchNorms | Could fuse | Did | Folded | Outputs | Gradients | Buffers |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     results = []
     for name in names:
         results.append(result := measure(MODELS[name]))
-        cells = [name, *map(str, result[:3]), *(f"{error:.0e}" for error in result.errors)]
+        cells = [name, *map(str, result[:4]), *(f"{error:.0e}" for error in result.errors)]
         print(f"| {' | '.join(cells)} |", flush=True)
-    layers, could, did = (sum(result[column] for result in results) for column in range(3))
-    print(f"| All {len(names)} | {layers} | {could} | {did} | | | |\n")
+    layers, could, did, folded = (sum(each[column] for each in results) for column in range(4))
+    print(f"| All {len(names)} | {layers} | {could} | {did} | {folded} | | | |\n")
     print(*(f"{p} {metadata.version(p)}" for p in ("torch", "torchvision", "timm", "transformers")))
     if did < 0.99 * could or not all(e < TOLERANCE for result in results for e in result.errors):
         sys.exit(f"fewer than 99% fused, or an error is not below {TOLERANCE}")

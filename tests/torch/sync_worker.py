@@ -112,6 +112,30 @@ def recalibrating():
         bt.recalibrate(model, [column(*range(1 + RANK))])
 
 
+def recalibrating_synchronized_layers():
+    for convert in nn.SyncBatchNorm, bt.SyncBatchNorm:
+        stock = nn.Sequential(nn.BatchNorm1d(1), nn.ReLU(), nn.BatchNorm1d(1)).to(DEVICE)
+        model = convert.convert_sync_batchnorm(copy.deepcopy(stock))
+        bt.recalibrate(model, [column(0, 2, 4, 6, 8, 30).chunk(3)[RANK]])
+        stock[0].momentum = stock[2].momentum = 1.0
+        stock(column(0, 2, 4, 6, 8, 30).to(DEVICE))
+        same(*((each[2].running_mean, each[2].running_var) for each in (model, stock)))
+        bt.recalibrate(model, ([column(0, 2)], [column(4, 6), column(8, 10)], [])[RANK])
+        assert (model[0].running_mean.item(), model[0].running_var.item()) == (5, 14)
+
+
+def a_subclass_that_cannot_be_synchronized():
+    class OwnMoments(nn.BatchNorm1d):
+        def forward(self, x):
+            self.running_mean.copy_(x.mean(0))
+            return x - x.mean(0)
+
+    layer = bt.SyncBatchNorm.convert_sync_batchnorm(OwnMoments(1, device=DEVICE))
+    with pytest.raises(bnorm.Error, match="cannot have synchronization"):
+        layer(column(1, 2).to(DEVICE))
+    assert not layer.running_mean.any()
+
+
 def one_collective_each_way():
     module = bt.SyncBatchNorm(3, device=DEVICE)
     # An empty process whose input needs no gradient must still take part.

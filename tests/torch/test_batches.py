@@ -37,7 +37,7 @@ def test_a_momentum_out_of_range(momentum):
     ],
 )
 def test_buffers_too_coarse_for_their_momentum(dtype, momentum, warns):
-    module = bt.BatchNorm1d(1, momentum=momentum, dtype=dtype)
+    module = bt.convert(torch.nn.BatchNorm1d(1, momentum=momentum, dtype=dtype))
     with warnings.catch_warnings(record=True, action="default") as caught:
         for _ in range(1500):
             module(torch.tensor([[9], [11]], dtype=dtype))

@@ -151,3 +151,199 @@ def test_an_error_leaves_the_model_as_it_was(fault, monkeypatch):
         bt.fold(model, X)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (type(model.norm), model.norm._bnorm_record is None) == (bt.BatchNorm2d, False)
+
+
+class Paths(nn.Module):
+    """Each subclass has a second path, which `flag` chooses."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+
+class SkipsTheNorm(Paths):
+    def forward(self, x, flag=False):
+        x = self.conv(x)
+        return x if flag else self.norm(x)
+
+
+class CallsTheLayerApart(Paths):
+    def forward(self, x, flag=False):
+        if flag:
+            return self.conv(x)
+        return self.norm(self.conv(x))
+
+
+class CallsTheNormApart(Paths):
+    def forward(self, x, flag=False):
+        if not flag:
+            x = self.conv(x)
+        return self.norm(x)
+
+
+class ComesBetween(Paths):
+    def forward(self, x, flag=False):
+        x = self.conv(x)
+        if flag:
+            x = x.relu()
+        return self.norm(x)
+
+
+class AlsoReturnsIt(Paths):
+    def forward(self, x, flag=False):
+        z = self.conv(x)
+        y = self.norm(z)
+        return y + z if flag else y
+
+
+class ReadsTheBuffers(Paths):
+    def forward(self, x, flag=False):
+        return self.norm.running_mean if flag else self.norm(self.conv(x))
+
+
+class ReadsTheWeight(Paths):
+    def forward(self, x, flag=False):
+        return nn.functional.conv2d(x, self.conv.weight) if flag else self.norm(self.conv(x))
+
+
+class HasAHelper(Paths):
+    def features(self, x):
+        return self.conv(x)
+
+    def forward(self, x, flag=False):
+        return self.features(x) if flag else self.norm(self.features(x))
+
+
+class Wrapper(nn.Module):
+    """As PyTorch Geometric's BatchNorm."""
+
+    def __init__(self):
+        super().__init__()
+        self.module = nn.BatchNorm2d(4)
+
+    def forward(self, x, flag):
+        if flag:
+            return nn.functional.batch_norm(x, self.module.running_mean, self.module.running_var)
+        return self.module(x)
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), Wrapper()
+
+    def forward(self, x, flag=False):
+        return self.norm(self.conv(x), flag)
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+
+class Indexes(Listed):
+    def forward(self, x, flag=False):
+        return self.body[0](x) if flag else self.body(x)
+
+
+class Slices(Listed):
+    def forward(self, x, flag=False):
+        return self.body[:1](x) if flag else self.body(x)
+
+
+class StopsEarly(Listed):
+    def forward(self, x, flag=False):
+        for layer in self.body:
+            x = layer(x)
+            if flag:
+                break
+        return x
+
+
+@pytest.mark.parametrize("kind", [*Paths.__subclasses__(), Wrapped, *Listed.__subclasses__()])
+def test_a_pair_that_another_path_parts_is_left(kind):
+    model = trained(kind())
+    want = model(X, True)
+    (reason,) = [entry.reason for entry in bt.report(bt.fold(model, X))]
+    assert "on another path" in reason
+    same(model(X, True), want)
+
+
+class Optional(Paths):
+    def forward(self, x, flag=False):
+        x = self.conv(x.to(self.conv.weight.dtype))
+        if self.norm is not None:
+            x = self.norm(x)
+        return x.relu() if flag else x
+
+    def reset_parameters(self):
+        nn.init.zeros_(self.norm.weight)
+
+
+class Twice(Paths):
+    def forward(self, x, flag=False):
+        if flag:
+            return self.norm(self.conv(x * 2))
+        return self.norm(self.conv(x if x.dim() == 4 else x[None]))
+
+
+class Bottleneck(Paths):
+    """As torchvision's DenseNet."""
+
+    def narrow(self, x):
+        y = self.conv(x)
+        return y
+
+    def narrow_in_less_memory(self, x):
+        def closure(x):
+            return self.narrow(x)
+
+        return torch.utils.checkpoint.checkpoint(closure, x, use_reentrant=False)
+
+    def forward(self, x, flag=False):
+        if flag:  # noqa: SIM108
+            y = self.narrow_in_less_memory(x)
+        else:
+            y = self.narrow(x)
+        return self.norm(y).relu()
+
+
+class Loops(Listed):
+    def forward(self, x, flag=False):
+        for layer in self.body:
+            x = layer(x)
+        return x
+
+
+class Nested(Paths):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Sequential(nn.ReLU(), self.conv)
+
+    def forward(self, x, flag=False):
+        return self.norm(self.conv(x))
+
+
+@pytest.mark.parametrize("kind", [Optional, Twice, Bottleneck, Loops, Nested])
+def test_a_pair_that_every_path_keeps_together_is_folded(kind):
+    model = trained(kind())
+    want = model(X, True)
+    assert bt.report(bt.fold(model, X)) == []
+    same(model(X, True), want)
+
+
+def test_a_layer_whose_fold_would_not_be_finite_is_left():
+    model = trained(nn.Sequential(Net(), Net()))
+    model[1].norm.running_var[0] = -1
+    (entry,) = bt.report(bt.fold(model, X))
+    assert (entry.name, "not be finite" in entry.reason) == ("1.norm", True)
+    assert all(each.isfinite().all() for each in model.parameters())
+
+
+def test_a_model_that_sorts_near_ties():
+    model = trained(Net(lambda m, x: m.norm(m.conv(x)).flatten().argsort(stable=True)))
+    x = 1 + 1e-6 * torch.randn(8, 4, 8, 8)
+    before = model(x)
+    assert bt.report(bt.fold(model, x)) == []
+    assert (model(x) - before).abs().max() > 10

@@ -112,8 +112,9 @@ def test_copies_and_casts():
     for dtype in torch.float64, torch.bfloat16, torch.float16:
         cast = bt.BatchNorm1d(4).to(dtype)
         y, grads, state = step(cast, cast, (x + 1).to(dtype))
-        assert {t.dtype for t in (y, *grads, state["running_mean"])} == {dtype}
-        assert_close(state["running_mean"], (0.1 * (x + 1).mean(0)).to(dtype), rtol=2e-2, atol=0)
+        assert {t.dtype for t in (y, *grads)} == {dtype}
+        want = (0.1 * (x + 1).mean(0)).to(torch.promote_types(dtype, torch.float32))
+        assert_close(state["running_mean"], want, rtol=2e-2, atol=0)
 
 
 @pytest.mark.parametrize("backend", [*CPU_BACKENDS, "sparse"])
@@ -273,7 +274,7 @@ def test_export(strict, training):
         file,
     )
     exported, x = torch.export.load(file).module(), torch.randn(7, 4, 3, 3)
-    assert "bnorm.batch_norm" in exported.code
+    assert "bnorm" not in exported.code
     same(step(exported, exported, x)[:2], step(module, module, x)[:2])
     same(exported.running_var, module.running_var)
 
@@ -329,7 +330,7 @@ def test_pytorchs_own_operator_follows_the_same_rules(monkeypatch):
     )
     other = copy.deepcopy(module)
     want = step(module, module, x, x.cos())
-    monkeypatch.setattr(torch._C, "_is_tracing", lambda: True)
+    monkeypatch.setattr(bt.internals, "is_jit_tracing", lambda: True)
     same(step(other.forward, other, x, x.cos()), want)
 
 

@@ -22,6 +22,8 @@ SCENARIOS = [
     "recomputing",
     "masked",
     "recalibrating",
+    "recalibrating_synchronized_layers",
+    "a_subclass_that_cannot_be_synchronized",
     "without_kernels",
 ]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}

@@ -108,7 +108,8 @@ def test_quantization(training):
 
 
 def test_a_checkpoint_that_ends_in_a_batch_norm_updates_as_stock_does():
-    layers, x = (bt.BatchNorm1d(2), nn.BatchNorm1d(2)), torch.randn(4, 2, requires_grad=True)
+    layers = bt.BatchNorm1d(2, update_once=False), nn.BatchNorm1d(2)
+    x = torch.randn(4, 2, requires_grad=True)
     for layer in layers:
         checkpoint(layer, x, use_reentrant=False).sum().backward()
     same(*(layer.state_dict() for layer in layers))

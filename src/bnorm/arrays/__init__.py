@@ -52,7 +52,14 @@ def borrow(array: Array, name: str = "an argument") -> Array:
             f"{name} is of type {kind.__name__}; pass a NumPy array (see numpy.asarray), "
             "a PyTorch tensor, a SciPy sparse array or a DLPack array"
         )
-    if array.__dlpack_device__()[0] not in _DLPACK_HOST:
+    try:
+        device_type, _ = array.__dlpack_device__()
+    except Exception as error:  # JAX's tracers raise several kinds.
+        raise BadTypeError(
+            f"{name} is a {kind.__name__}, which has no values to read. bnorm cannot be traced, "
+            "as by jax.jit or jax.grad; call it on concrete arrays, or through jax.pure_callback"
+        ) from error
+    if device_type not in _DLPACK_HOST:
         return _borrow_from_gpu(array, name)
     try:
         return np.from_dlpack(array)
@@ -88,17 +95,6 @@ def convert(array: Array, source: Info, library: Library) -> Array:
     if source.device != "cpu":
         return library.borrow(array.detach() if hasattr(array, "detach") else array)
     return library.adopt(source.library.to_numpy(array))
-
-
-def _version(array: Array) -> int | None:
-    is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
-    return array._version if is_tensor and not array.is_inference() else None
-
-
-def versions(x: Array, residual: Array) -> tuple[int | None, int | None]:
-    """The count of writes to each, where its own library keeps one."""
-    first = None if type(x) is np.ndarray else _version(x)
-    return first, None if residual is None else _version(residual)
 
 
 def nbytes(value: Array) -> int:
@@ -137,5 +133,4 @@ __all__ = [
     "convert",
     "describe",
     "nbytes",
-    "versions",
 ]

@@ -10,6 +10,8 @@ from bnorm.definition.operands import Grads, Inputs, Running, Upstream
 from bnorm.definition.problem import Problem
 
 DEFAULT = "default"
+# The variant of a back end that is not exact, for a caller who names it: its results are its own.
+AS_IT_IS = "as it is"
 
 
 class NotInstalledError(Exception):
@@ -23,7 +25,7 @@ class Forward(Protocol):
 
 class Updating(Protocol):
     def __call__(self, inputs: Inputs, y: Array, stats: Array, running: Running, /) -> Array:
-        """As `Forward`, with the running update in the same launches. It skips no update."""
+        """As `Forward`, with the running update in the same launches."""
 
 
 class Varied(Protocol):
@@ -104,6 +106,8 @@ class Backend(ABC):
     support: Support
     # Code that bnorm does not control must pass a known-answer check before it is used.
     needs_check = False
+    # Unless it is given `AS_IT_IS`, it hands the calls that it would get wrong to the reference.
+    hands_over = False
 
     @abstractmethod
     def load(self) -> str:

@@ -5,6 +5,7 @@ This is the one gate in front of the kernels. It reads descriptions of arrays, n
 
 import math
 import numbers
+import sys
 from collections.abc import Iterable
 
 from bnorm import arrays, settings
@@ -33,6 +34,25 @@ def check_eps(eps: object, frozen: bool) -> float:
             "use a positive eps, or give mean and var"
         )
     return value
+
+
+def refuse_gradients(inputs: Inputs) -> None:
+    """Raise if autograd expects to go back through this call, which records no graph.
+
+    A weight or a bias may be a parameter, since `backward` returns their gradients.
+    """
+    x, weight, bias, _, _, residual = inputs
+    is_attached = (
+        getattr(x, "requires_grad", False)
+        or getattr(residual, "requires_grad", False)
+        or getattr(weight, "grad_fn", None)
+        or getattr(bias, "grad_fn", None)
+    )
+    if is_attached and (torch := sys.modules.get("torch")) and torch.is_grad_enabled():
+        raise BadValueError(
+            "an input requires a gradient, and this call would be left out of autograd's graph. "
+            "Use bnorm.torch.batch_norm, or detach the input and call bnorm.backward yourself"
+        )
 
 
 def gradient_names(value: object, argument: str) -> frozenset[str]:

@@ -21,6 +21,7 @@ from bnorm.definition.problem import Problem
 from bnorm.definition.statistics import COUNT, MEAN, VAR
 from bnorm.definition.variations import Variation
 from bnorm.dispatch import cache, eligibility, health
+from bnorm.host import process
 
 if TYPE_CHECKING:
     from bnorm.backend.triton.launch import Updater
@@ -32,19 +33,25 @@ GPU_BACKENDS = ("triton", "cudnn")
 # to rest eps / (2 factor) short of its goal. Below these factors, that is more than 4%.
 _LEAST_FACTOR = {"float16": 2**-10 / 0.08, "bfloat16": 2**-7 / 0.08}
 
+_lock = process.Lock()  # Threads that call one layer at once must not lose an update.
 _updates = cache.Table["Update"]()
 _poolers = cache.Table["Updater | None"]()
 
 
-def warn_if_too_coarse(running: Running) -> None:
+def why_too_coarse(running: Running) -> str | None:
     factor = 1e-9 if running.factor is None else running.factor  # A plain average's goes to 0.
-    if 0 < factor < _LEAST_FACTOR.get(dtype_name(running.mean.dtype), 0):
-        warnings.warn(
-            f"running statistics in {running.mean.dtype} are too coarse for momentum "
-            f"{running.momentum}, and will stall short of the true values; keep them in float32",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    if not 0 < factor < _LEAST_FACTOR.get(dtype_name(running.mean.dtype), 0):
+        return None
+    return (
+        f"running statistics in {running.mean.dtype} are too coarse for momentum "
+        f"{running.momentum}, and would stall short of the true values; keep them in float32"
+    )
+
+
+def warn_if_too_coarse(running: Running) -> None:
+    """Only a layer that keeps PyTorch's rules comes this far with such statistics."""
+    if reason := why_too_coarse(running):
+        warnings.warn(reason, RuntimeWarning, stacklevel=1)
 
 
 def by_formulas(
@@ -72,7 +79,7 @@ def by_formulas(
 
 
 def with_measured_count(
-    library: Library, running: Running, mean: Array, var: Array, count: Array
+    library: Library, running: Running, mean: Array, var: Array, count: Array, allowed: Array = None
 ) -> None:
     """As `by_formulas`, with a count that a GPU or a compiler cannot be asked for.
 
@@ -80,7 +87,8 @@ def with_measured_count(
     """
     unbiased = running.rule.unbiased
     correction = count / (count - 1).clip(1) if unbiased else 1
-    by_formulas(library, running, mean, var, correction, count > unbiased)
+    allowed = count > unbiased if allowed is None else allowed & (count > unbiased)
+    by_formulas(library, running, mean, var, correction, allowed)
 
 
 def suits_a_kernel(running: Running) -> bool:
@@ -136,7 +144,6 @@ class Update:
         self._is_due = running.mean is not None and problem.count > 0
         self._is_usual = self._is_due and suits_a_kernel(running)
         self._is_in_forward = self._is_usual and bool(plan.kernel.updating)
-        self._is_in_forward &= not running.skip_nonfinite
         if self._is_due:
             warn_if_too_coarse(running)
         if self._is_usual and not (self._is_in_forward or self._has_mask):
@@ -179,7 +186,8 @@ class Update:
             kernel(stats, running)
         else:
             rows = library.rows(stats)
-            by_formulas(library, running, rows[MEAN], rows[VAR], correction)
+            with _lock:
+                by_formulas(library, running, rows[MEAN], rows[VAR], correction)
 
 
 def prepare(plan: run.Plan, running: Running) -> Update:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnorm.checkpoints.formats import dl4j, mxnet, states
+from bnorm.checkpoints.formats import beside, dl4j, mxnet, states
 from bnorm.checkpoints.formats.stored import FileError, Stored
 from bnorm.errors import BadValueError, Error
 from bnorm.host import children
@@ -36,7 +36,7 @@ def _keras(path: Path, is_zip: bool) -> list[Stored]:
 def _pytorch(path: Path, is_zip: bool) -> list[Stored]:
     from bnorm.checkpoints.formats import pytorch
 
-    return pytorch.read(path, is_zip)
+    return beside.with_settings(path, pytorch.read(path, is_zip))
 
 
 def _onnx(path: Path) -> dict[str, BatchNorm]:
@@ -45,7 +45,7 @@ def _onnx(path: Path) -> dict[str, BatchNorm]:
     layers = importer.as_layers(importer.nodes(path, is_lean=True))
     for layer in layers.values():
         layer.training = False
-    return dict(layers)
+    return layers
 
 
 def _in_zip(path: Path, symbol: Path | None) -> Found:
@@ -80,7 +80,7 @@ def _by_content(path: Path, symbol: Path | None) -> Found:
     if head.startswith(b"\x80") and _OLD_PYTORCH in head:
         return _pytorch(path, is_zip=False)
     if head[4:9] == b"\0\0\0\0{":  # the end of the header's length, and its start
-        return states.in_safetensors(path)
+        return beside.with_settings(path, states.in_safetensors(path))
     if head.startswith(_ONNX):
         return _onnx(path)
     if path.name.endswith("-symbol.json"):

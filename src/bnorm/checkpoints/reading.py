@@ -26,6 +26,7 @@ Source = str | os.PathLike[str]
 class Checkpoint(NamedTuple):
     layers: dict[str, BatchNorm]
     assumed: dict[str, dict[str, Any]]  # by layer: the settings that nobody gave
+    unresolved: Mapping[str, str] = {}  # by ONNX node: why it has no layer
 
 
 def _checked(setting: str, value: Any) -> Any:
@@ -42,7 +43,8 @@ def _checked(setting: str, value: Any) -> Any:
 def _by_layer(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {name: {} for name in names}
     for setting, value in given.items():
-        if setting == "fix_gamma" and isinstance(value, list | tuple | set):
+        is_one_value = isinstance(value, str | Mapping) or getattr(value, "ndim", None) == 0
+        if setting == "fix_gamma" and isinstance(value, Iterable) and not is_one_value:
             value = dict.fromkeys(value, True)
         if value is None:
             continue
@@ -84,7 +86,7 @@ def _built(stored: Stored, given: Mapping[str, Any]) -> tuple[BatchNorm, dict[st
     if own["var_includes_eps"]:
         layer.running_var -= layer.eps
         # A variance of 0 was stored as eps, rounded.
-        layer.running_var[np.abs(layer.running_var) < 1e-6 * layer.eps] = 0
+        layer.running_var[np.abs(layer.running_var) < 1e-5 * layer.eps] = 0
     layer.num_batches_tracked = stored.count
     assumed = [name for name in stored.assumed if name not in given]
     return layer, {name: own[name] if name in own else getattr(layer, name) for name in assumed}
@@ -103,7 +105,7 @@ def opened(path: Source, symbol: Source | None = None, **given: Any) -> Checkpoi
                 vars(found[name]).update(
                     (k, v) for k, v in settings.items() if k in vars(found[name])
                 )
-            return Checkpoint(found, {})
+            return Checkpoint(found, {}, getattr(found, "unresolved", {}))
         named, checkpoint = _unique(found), Checkpoint({}, {})
         for name, settings in _by_layer(given, named).items():
             try:
@@ -146,7 +148,7 @@ def read(
 
     The file may be MXNet's, Deeplearning4j's, Keras's, ONNX, safetensors or a PyTorch state dict.
     One warning says what was assumed where it holds no settings. A setting that is given wins:
-    one value for all layers, or a dict by name. `fix_gamma` may be a list of names too.
+    one value for all layers, or a dict by name. `fix_gamma` may be any iterable of names too.
 
     `scale` says whether a Keras layer's only parameter is its gamma. `var_includes_eps` is for
     Deeplearning4j up to 1.0.0-beta on a CPU. `symbol` is MXNet's JSON, if it lies elsewhere.
@@ -156,4 +158,7 @@ def read(
     if said := assumptions(checkpoint):
         message = f"{path} does not hold every setting, so bnorm assumed {said}. Pass them to read"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return checkpoint.layers
+    if checkpoint.unresolved:
+        reasons = "; ".join(f"{name!r}: {why}" for name, why in checkpoint.unresolved.items())
+        warnings.warn(f"no layer could be made for {reasons}", RuntimeWarning, stacklevel=2)
+    return dict(checkpoint.layers)

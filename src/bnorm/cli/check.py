@@ -75,10 +75,13 @@ def check(
     ]
     rows.sort(key=lambda row: health.LEVELS.index(row.health))
     if json:
-        output.print_json({"layers": rows})
-    elif rows:
-        _print(rows, reading.assumptions(checkpoint))
-    else:
+        output.print_json({"layers": rows, "unresolved": checkpoint.unresolved})
+    elif not (rows or checkpoint.unresolved):
         print(f"{output.as_text(file)} has no BatchNorm.")
+    else:
+        if rows:
+            _print(rows, reading.assumptions(checkpoint))
+        for name, reason in checkpoint.unresolved.items():
+            print(output.as_text(f"{name} could not be checked: {reason}."))
     if rows and rows[0].health == health.ERROR:
         raise typer.Exit(1)

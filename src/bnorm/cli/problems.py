@@ -104,12 +104,27 @@ def _axis(text: str | None, default: int) -> int | tuple[int, ...]:
     return axes[0] if len(axes) == 1 else axes
 
 
+def _may_group_digits(shape: str) -> bool:
+    """Whether a sign may part thousands: it is before three digits, and is unlike another sign."""
+    parts = re.findall(r"(?<=\d)(\D+)(\d+)", shape)
+    has_unlike_signs = len({sign for sign, _ in parts}) > 1
+    return any(
+        sign in (",", " ") and len(digits) == 3 and (has_unlike_signs or digits.startswith("0"))
+        for sign, digits in parts
+    )
+
+
 def read(
     source: str, dtype: str | None, layout: str | None, axis: str | None, device: str = "cpu"
 ) -> Input:
     if _SHAPE.fullmatch(source.strip()):
         if re.search(r"\d{31}", source):
             raise BadValueError("the shape has a dimension of more than 30 digits")
+        if _may_group_digits(source):
+            raise BadValueError(
+                f"the shape {source} is ambiguous; write its numbers without separators of "
+                "thousands, and one kind of sign between them, as in 1024x16"
+            )
         shape = tuple(map(int, re.findall(r"\d+", source)))
         return Input(inspection.described(shape, dtype, layout, device), _axis(axis, 1), None)
 

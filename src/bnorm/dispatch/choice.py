@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from bnorm import settings
 from bnorm.backend import registry
-from bnorm.backend.base import DEFAULT, Kernel
+from bnorm.backend.base import AS_IT_IS, DEFAULT, Kernel
 from bnorm.definition.description import Call
 from bnorm.dispatch import eligibility, health, tuning
 from bnorm.dispatch.decision import Decision
@@ -68,7 +68,9 @@ def choose(call: Call, strict: str | None) -> Choice | None:
     problem, library = call.problem, call.library
     for name, chosen_by in ranking(call, strict):
         if not eligibility.objections(name, problem, library, strict=strict is not None):
-            kernel = eligibility.prepare(name, problem, library, _variant(call, name))
+            is_as_it_is = strict is not None and registry.get(name).hands_over
+            variant = AS_IT_IS if is_as_it_is else _variant(call, name)
+            kernel = eligibility.prepare(name, problem, library, variant)
             if kernel is not None:
                 return Choice(name, chosen_by, kernel)
     return None

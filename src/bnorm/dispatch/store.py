@@ -85,7 +85,7 @@ def add(key: str, timings: tuple[Timing, ...]) -> bool:
     known()[key] = timings
     file = path()
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+        files.make_own_folder(file.parent)
         with filelock.FileLock(file.with_suffix(".lock"), timeout=_LOCK_SECONDS):
             stored = _read()
             if stored is None:
@@ -93,7 +93,7 @@ def add(key: str, timings: tuple[Timing, ...]) -> bool:
             merged = {**(stored or {}), key: timings}
             entries = {key: [t._asdict() for t in entry] for key, entry in merged.items()}
             text = json.dumps({"version": VERSION, "tunings": entries}, indent=1)
-            files.write_atomically(file, text.encode())
+            files.write_trusted(file.resolve(), text.encode())
     except OSError as error:
         _warn(f"cannot be written, so they last only as long as this process ({error})")
         return False

@@ -1,17 +1,18 @@
-"""Writing a file so that a reader sees the old contents or the new, never a part."""
+"""Write a file so that a reader sees the old contents or the new, and never a part."""
 
+import errno
 import os
-import shutil
+import stat
 import tempfile
 from pathlib import Path
 
+from bnorm.errors import ReadOnlyError
 
-def write_atomically(path: Path, contents: bytes) -> None:
-    """Replace the file at `path`, or the one that it links to, and keep its mode."""
-    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
-        path.write_bytes(contents)
-        return
-    path = path.resolve()
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+_ANYONE_WRITES = stat.S_IWUSR | _OTHERS_WRITE
+
+
+def _replace(path: Path, contents: bytes, mode: int | None, forbidden: int = 0) -> None:
     # The folder is private, so the file inside can have the mode that any new file would get.
     with tempfile.TemporaryDirectory(prefix=".bnorm-", dir=path.parent) as folder:
         temporary = Path(folder, path.name)
@@ -19,6 +20,41 @@ def write_atomically(path: Path, contents: bytes) -> None:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, temporary)
+        temporary.chmod(stat.S_IMODE(mode or temporary.stat().st_mode) & ~forbidden)
         temporary.replace(path)
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    """Replace the file at `path`, or the one that it links to, and keep its mode."""
+    if not path.exists():
+        _replace(path.resolve(), contents, None)
+    elif not path.is_file():  # A pipe or a device must not be replaced.
+        path.write_bytes(contents)
+    elif (mode := path.stat().st_mode) & _ANYONE_WRITES and os.access(path, os.W_OK):
+        _replace(path.resolve(), contents, mode)
+    else:  # A rename would ignore the mode.
+        advice = "it is read-only; make it writable, or name another file"
+        raise ReadOnlyError(errno.EACCES, advice, str(path))
+
+
+def make_own_folder(path: Path) -> None:
+    """Make the folder and any parents, so that only their owner may write, whatever the umask."""
+    for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
+        folder.mkdir(0o777 & ~_OTHERS_WRITE, exist_ok=True)
+
+
+def write_trusted(path: Path, contents: bytes) -> None:
+    """Write a file that only its owner can change."""
+    make_own_folder(path.parent)
+    _replace(path, contents, None, forbidden=_OTHERS_WRITE)
+
+
+def read_trusted(path: Path) -> bytes:
+    """Read a file, unless anyone but this user or root could have written it."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if os.name == "posix" and (
+            status.st_uid not in (os.geteuid(), 0) or status.st_mode & _OTHERS_WRITE
+        ):
+            raise PermissionError(errno.EACCES, "another user could have written it", str(path))
+        return file.read()

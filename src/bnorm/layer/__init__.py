@@ -3,7 +3,7 @@
 import copy
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -18,9 +18,9 @@ from bnorm.definition.conventions import FROM_CONVENTION
 from bnorm.definition.layout import Axis
 from bnorm.definition.operands import Grads, Inputs, Options
 from bnorm.errors import BadTypeError, BadValueError
-from bnorm.functional import Saved
 from bnorm.layer import state as layer_state
 from bnorm.layer import steps
+from bnorm.layer.fields import Layer
 
 
 def _channel_shape(channels: object) -> tuple[int, ...]:
@@ -33,12 +33,13 @@ def _channel_shape(channels: object) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-class BatchNorm:
+class BatchNorm(Layer):
     """Batch normalization with parameters and running statistics, by one framework's rules.
 
     `eps`, `momentum` and `axis` default to the convention's, and `momentum` is read in its sense.
     `channels` may be a shape, for per-activation mode. `scale=False` and `center=False` leave out
     the weight and the bias, which have type `dtype`. The running statistics are float64.
+    An update that would store NaN or infinity is left out, unless `skip_nonfinite` is False.
 
     From MXNet: `fix_gamma` (on for "mxnet") makes the weight act as 1 with a zero gradient, and
     `use_global_stats` uses the running statistics in training too.
@@ -46,14 +47,11 @@ class BatchNorm:
     From Deeplearning4j: `decay` is the weight of the old running value. `gamma` and `beta` are the
     starting values, which `lock_gamma_beta` makes constants. `use_log_std` exports the variance as
     log10 of the deviation, and `deferred` leaves updates to `take_delta` and `apply_delta`; both
-    are on for "dl4j".
+    are on for "dl4j". Until a delta is taken, inference and `state_dict` count it in.
 
     In training, `ghost` gives each run of so many samples its own statistics, and
     `renorm=(rmax, dmax)` is batch renormalization. Both may be changed between calls.
     """
-
-    ghost: int | None = None
-    renorm: tuple[float, float] | None = None
 
     def __init__(
         self,
@@ -78,6 +76,7 @@ class BatchNorm:
         deferred: bool | None = None,
         ghost: int | None = None,
         renorm: tuple[float, float] | None = None,
+        skip_nonfinite: bool = True,
     ) -> None:
         rule, shape = conventions.named(convention), _channel_shape(channels)
         if decay is not None:
@@ -103,21 +102,20 @@ class BatchNorm:
         self.use_global_stats, self.lock_gamma_beta = use_global_stats, lock_gamma_beta
         self.use_log_std = rule.name == "dl4j" if use_log_std is None else use_log_std
         self.deferred = rule.name == "dl4j" if deferred is None else deferred
+        self.skip_nonfinite = skip_nonfinite
         for name in layer_state.FLAGS:
             setattr(self, name, conventions.flag(getattr(self, name), name))
         scale, center = conventions.flag(scale, "scale"), conventions.flag(center, "center")
 
         kind = dtype_named(dtype_name(dtype))
-        self.weight: Array = np.full(shape, gamma, kind) if scale else None
-        self.bias: Array = np.full(shape, beta, kind) if center else None
-        self.running_mean: Array = np.zeros(shape)
-        self.running_var: Array = np.ones(shape)
+        self.weight = np.full(shape, gamma, kind) if scale else None
+        self.bias = np.full(shape, beta, kind) if center else None
+        self.running_mean = np.zeros(shape)
+        self.running_var = np.ones(shape)
         self.num_batches_tracked = 0
         self.training = False
 
-        self._pending: tuple[np.ndarray, np.ndarray] | None = None
-        self._kept: dict[str, Array] = {}
-        self._saved: Callable[[], Saved] | None = None
+        self._pending = None
 
     def __call__(
         self,
@@ -139,7 +137,9 @@ class BatchNorm:
         inputs = Inputs(x, None if self.fix_gamma else self.weight, self.bias, residual=residual)
         options = Options(self.axis, self.eps, self.activation, self.backend, variations.of(mask))
         step = steps.train if training and not self.use_global_stats else steps.use_stored
-        y, mean, var, self._saved, self._kept = step(self, inputs, options, out)
+        check.refuse_gradients(inputs)
+        y, mean, var, last = step(self, inputs, options, out)
+        steps.remember(self, last)
         return (y, mean, var) if return_stats else y
 
     def backward(
@@ -169,7 +169,11 @@ class BatchNorm:
         """Subtract a delta, or an average of several, from the running statistics."""
         old = layer_state.statistics(self, self.running_mean, self.running_var)
         change = layer_state.checked(delta, {name: a.shape for name, a in old.items()}, "delta")
-        layer_state.set_statistics(self, {name: old[name] - change[name] for name in old})
+        with np.errstate(all="ignore"):
+            new = layer_state.mean_and_var(self, {name: old[name] - change[name] for name in old})
+        if self.skip_nonfinite and not np.isfinite(new).all():
+            raise BadValueError("the delta would make a running statistic NaN or infinite; drop it")
+        self.running_mean[...], self.running_var[...] = new
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the state, under the convention's own names."""
@@ -199,7 +203,7 @@ class BatchNorm:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the options and the state to a versioned `.npz` file."""
-        layer_state.save(self, path)
+        layer_state.save(BatchNorm, self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -212,11 +216,12 @@ class BatchNorm:
         """
         held = {name: getattr(self, name) for name in layer_state.ARRAYS}
         held |= {"pending_update": self._pending}
-        held |= {f"saved_{name}": value for name, value in self._kept.items()}
+        if self._last is not None:
+            held |= {f"saved_{name}": value for name, value in self._last.kept.items()}
         return {name: arrays.nbytes(value) for name, value in held.items() if value is not None}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_saved": None, "_kept": {}}
+        return {**self.__dict__, "_last": None, "_threads": frozenset()}
 
     def __repr__(self) -> str:
         shape = self.running_mean.shape

@@ -1,9 +1,11 @@
 """A layer's state: as a mapping under a framework's names, and as the contents of a file."""
 
+import io
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,18 +14,32 @@ from bnorm.arrays import NUMPY, Array
 from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.definition import conventions
 from bnorm.definition.layout import channel_axes
-from bnorm.errors import BadTypeError, BadValueError
+from bnorm.errors import BadTypeError, BadValueError, Error
+from bnorm.host import files
 from bnorm.layer import file as layer_file
+from bnorm.layer.fields import Layer
 
 ARRAYS = ("weight", "bias", "running_mean", "running_var")
 _COUNTER, _LOG_STD = "num_batches_tracked", "log10stdev"
 _PENDING = ("pending_mean", "pending_var")
-FLAGS = ("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred")
-_OPTIONS = ("convention", "eps", "momentum", "axis", "activation", "backend", *FLAGS)
-_VARIATIONS = ("ghost", "renorm")
+FLAGS = (
+    *("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred"),
+    "skip_nonfinite",
+)
+_OPTIONS: tuple[str, ...] = (
+    "convention",
+    "eps",
+    "momentum",
+    "axis",
+    "activation",
+    "backend",
+    *FLAGS,
+)
+_OPTIONS += ("ghost", "renorm")
+_SINCE_VERSION_1 = {"ghost", "renorm", "skip_nonfinite"}
 HIGHEST_RANK = 64
 
-Layer = Any  # bnorm.BatchNorm, which imports this module
+AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
 def _host(array: Array, name: str) -> np.ndarray:
@@ -51,10 +67,11 @@ def statistics(layer: Layer, mean: Array, var: Array) -> dict[str, np.ndarray]:
         return {mean_name: np.array(mean), _LOG_STD: np.log10(var) / 2}
 
 
-def set_statistics(layer: Layer, stored: Mapping[str, np.ndarray]) -> None:
+def mean_and_var(layer: Layer, stored: Mapping[str, np.ndarray]) -> tuple[Array, Array]:
+    """Undo `statistics`."""
     *_, mean_name, var_name = conventions.named(layer.convention).names
-    layer.running_mean[...] = stored[mean_name]
-    layer.running_var[...] = 10 ** (2 * stored[_LOG_STD]) if layer.use_log_std else stored[var_name]
+    var = 10 ** (2 * stored[_LOG_STD]) if layer.use_log_std else stored[var_name]
+    return stored[mean_name], var
 
 
 def _parameters(layer: Layer) -> dict[str, Array]:
@@ -81,7 +98,7 @@ def complete(layer: Layer) -> None:
 
 def export(layer: Layer) -> dict[str, np.ndarray]:
     state = {name: _host(array, name).copy() for name, array in _parameters(layer).items()}
-    state |= statistics(layer, layer.running_mean, layer.running_var)
+    state |= statistics(layer, *layer._newest)
     if layer.convention == "torch":
         state[_COUNTER] = np.array(layer.num_batches_tracked, np.int64)
     return state
@@ -129,28 +146,33 @@ def restore(layer: Layer, state: Mapping[str, Array], prefix: str) -> None:
         target[...] = values[name]
     if layer.bias is None and "beta" in values and values["beta"].any():
         layer.bias = _like_parameters(layer, values["beta"])
-    set_statistics(layer, values)
+    layer.running_mean[...], layer.running_var[...] = mean_and_var(layer, values)
     layer.num_batches_tracked = int(count)
 
 
-def save(layer: Layer, path: str | os.PathLike[str]) -> None:
+def save(kind: Callable[..., Layer], layer: Layer, path: str | os.PathLike[str]) -> None:
     held = {name: _host(a, name) for name in ARRAYS if (a := getattr(layer, name)) is not None}
     held |= dict(zip(_PENDING, layer._pending or (), strict=False))
-    names = *_OPTIONS, *_VARIATIONS, _COUNTER, "training"
-    layer_file.write(path, {name: getattr(layer, name) for name in names}, held)
+    options = {name: getattr(layer, name) for name in (*_OPTIONS, _COUNTER, "training")}
+    try:  # A file that `load` would refuse must not replace one that it takes.
+        contents = layer_file.packed(options, held)
+        _rebuild(kind, *layer_file.unpacked(io.BytesIO(contents)))
+    except (Error, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise BadValueError(f"the layer cannot be saved as it is: {error}") from error
+    files.write_atomically(Path(path), contents)
 
 
-def _rebuild(kind: type, options: dict[str, Any], stored: Mapping[str, np.ndarray]) -> Layer:
+def _rebuild(
+    kind: Callable[..., AnyLayer], options: dict[str, Any], stored: Mapping[str, np.ndarray]
+) -> AnyLayer:
     dtypes, count, training = (options.pop(name) for name in ("dtypes", _COUNTER, "training"))
     options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
     if not (isinstance(count, int | float) and 0 <= count < 2**63 and count == int(count)):
         raise ValueError(f"its {_COUNTER} is {count!r}")
-    if options.keys() - set(_VARIATIONS) != set(_OPTIONS) or not set(dtypes) <= {
-        *ARRAYS,
-        *_PENDING,
-    }:
+    is_known = options.keys() | _SINCE_VERSION_1 == set(_OPTIONS)
+    if not (is_known and set(dtypes) <= {*ARRAYS, *_PENDING}):
         raise ValueError(f"it has the options {list(options)} and the arrays {list(dtypes)}")
-    for name, value in ("training", training), *((name, options[name]) for name in FLAGS):
+    for name, value in ("training", training), *((name, options.get(name)) for name in FLAGS):
         if value not in (True, False, None):
             raise ValueError(f"its {name} is {value!r}")
     channel_axes(options["axis"], HIGHEST_RANK)
@@ -163,11 +185,11 @@ def _rebuild(kind: type, options: dict[str, Any], stored: Mapping[str, np.ndarra
     for name in values.keys() & ARRAYS:
         setattr(layer, name, values[name].astype(dtype_named(dtypes[name])))
     if values.keys() & _PENDING:
-        layer._pending = tuple(values[name] for name in _PENDING)
+        layer._pending = values["pending_mean"], values["pending_var"]
     layer.num_batches_tracked, layer.training = int(count), bool(training)
     return layer
 
 
-def load(kind: type, path: str | os.PathLike[str]) -> Layer:
+def load(kind: Callable[..., AnyLayer], path: str | os.PathLike[str]) -> AnyLayer:
     with layer_file.opened(path) as (options, stored):
         return _rebuild(kind, options, stored)

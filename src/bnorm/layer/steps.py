@@ -1,13 +1,14 @@
 """What a layer does when it is called, and when it is asked for gradients."""
 
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from threading import get_ident
+from typing import NamedTuple
 
 import numpy as np
 
 from bnorm import arrays, functional
-from bnorm.arrays import NUMPY, Array
+from bnorm.arrays import NUMPY, Array, changes
 from bnorm.arrays.base import Form
 from bnorm.call import check, run
 from bnorm.definition import conventions, running, variations
@@ -17,16 +18,17 @@ from bnorm.definition.problem import GRADIENTS
 from bnorm.definition.variations import Variation
 from bnorm.errors import BadValueError
 from bnorm.functional import Saved
+from bnorm.host import process
+from bnorm.layer.fields import LastCall, Layer
 
-Layer = Any  # bnorm.BatchNorm, which imports this module
+_lock = process.Lock()  # Threads that call one layer take turns to change it.
 
 
 class Step(NamedTuple):
     y: Array
     mean: Array
     var: Array
-    saved: Callable[[], Saved] | None  # None if the call overwrote what backward needs
-    kept: dict[str, Array]  # what `saved` keeps alive
+    last: LastCall
 
 
 def _check_statistics(layer: Layer, call: Call) -> None:
@@ -66,29 +68,46 @@ def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
     rule = conventions.named(layer.convention)
     count = int(variation.mask.sum()) if variation and mask is not None else call.problem.count
     correction = running.correction(rule, count)
-    factor = running.factor(
-        rule, conventions.check_momentum(layer.momentum), layer.num_batches_tracked
-    )
+    momentum = conventions.check_momentum(layer.momentum)
 
     y, tape = run.taped(plan, inputs, out, variation)
     saved = Saved(tape, inputs.x, inputs.residual)
     mean, var = saved.mean, saved.var
     if saved.count:
-        old_mean, old_var = map(
-            np.float64, layer._pending or (layer.running_mean, layer.running_var)
-        )
-        with np.errstate(all="ignore"):
-            new = running.updated(
-                old_mean, old_var, np.asarray(mean), np.asarray(var), factor, correction
-            )
-        if layer.deferred:
-            layer._pending = new
-        else:
-            layer.running_mean[...], layer.running_var[...] = new
-        layer.num_batches_tracked += 1
+        with _lock:
+            factor = running.factor(rule, momentum, layer.num_batches_tracked)
+            _update(layer, np.asarray(mean), np.asarray(var), factor, correction)
     kept = {"stats": tape.stats, "mask": tape.workspace, "x": inputs.x, "residual": saved._residual}
     kept["positions"] = tape.mask
-    return Step(y, mean, var, lambda: saved, kept)
+    return Step(y, mean, var, LastCall(get_ident(), lambda: saved, kept))
+
+
+def _update(layer: Layer, mean: Array, var: Array, factor: float, correction: float) -> None:
+    if min(layer.running_mean.itemsize, layer.running_var.itemsize) < 4:  # They would stall.
+        layer.running_mean, layer.running_var = (
+            each.astype(np.float64) for each in (layer.running_mean, layer.running_var)
+        )
+    old_mean, old_var = layer._newest
+    with np.errstate(all="ignore"):
+        mean, var = running.updated(
+            np.float64(old_mean), np.float64(old_var), mean, var, factor, correction
+        )
+        mean, var = np.asarray(mean, old_mean.dtype), np.asarray(var, old_var.dtype)
+        # The product of a finite value and 0 is 0, and that of any other is NaN.
+        if layer.skip_nonfinite and np.vdot(mean * 0, var) != 0:
+            return
+    if layer.deferred:
+        layer._pending = mean, var
+    else:
+        layer.running_mean[...], layer.running_var[...] = mean, var
+    layer.num_batches_tracked += 1
+
+
+def remember(layer: Layer, last: LastCall) -> None:
+    if last.thread not in layer._threads:
+        with _lock:
+            layer._threads |= {last.thread}
+    layer._last = last
 
 
 def _share_memory(a: Array, b: Array) -> bool:
@@ -102,26 +121,26 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
     # Copies, so that a backward after this call sees the values of now.
     x, residual = inputs.x, inputs.residual
     weight, bias, mean, var = per_channel = copy.deepcopy(
-        [inputs.weight, inputs.bias, layer.running_mean, layer.running_var]
+        [inputs.weight, inputs.bias, *layer._newest]
     )
     inputs = Inputs(x, weight, bias, mean, var, residual)
     y = run.infer(inputs, options, out)
     if out is not None and (_share_memory(out, x) or _share_memory(out, residual)):
-        return Step(y, mean, var, None, {})
+        return Step(y, mean, var, LastCall(get_ident(), None, {}))
 
     mask = None
     if options.variation is not None:  # which `infer` has checked
         mask = copy.deepcopy(arrays.borrow(options.variation.mask))
         options = options._replace(variation=Variation(mask))
-    versions = arrays.versions(x, residual if options.activation else None)
+    stamps = changes.stamp(x), changes.stamp(residual if options.activation else None)
 
     def saved() -> Saved:
         late = Saved(run.forward(inputs, options)[1], x, residual)
-        late._versions = versions
+        late._stamps = stamps
         return late
 
     kept = {"stats": per_channel, "x": x, "residual": residual, "positions": mask}
-    return Step(y, mean.copy(), var.copy(), saved, kept)
+    return Step(y, mean.copy(), var.copy(), LastCall(get_ident(), saved, kept))
 
 
 def backward(
@@ -131,14 +150,20 @@ def backward(
     out: Grads | None,
     accumulate: bool | Iterable[str],
 ) -> Grads:
-    if layer._saved is None:
+    last = layer._last
+    if last is None or last.saved is None:
         raise BadValueError(
             "there is no call to go back through; call the layer first, and not in place"
+        )
+    if last.thread != get_ident() and get_ident() in layer._threads:
+        raise BadValueError(
+            "another thread has called this layer since this thread did, and a layer keeps only "
+            "its last call. Give each thread a copy, or use bnorm.forward and bnorm.backward"
         )
     wanted = frozenset(GRADIENTS) if needs is None else check.gradient_names(needs, "needs")
     if layer.lock_gamma_beta:
         wanted -= {"weight", "bias"}
-    saved = layer._saved()
+    saved = last.saved()
     if not (layer.fix_gamma and layer.weight is not None and "weight" in wanted):
         return functional.backward(dy, saved, needs=wanted, out=out, accumulate=accumulate)
 

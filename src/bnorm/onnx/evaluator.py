@@ -19,6 +19,9 @@ class BatchNormalization(OpRun):
         node, opset = self.onnx_node, self.run_params["opsets"][""]
         meaning = operator.Meaning.of(node, opset, linked_attributes or {})
         layer = operator.build_layer(operator.name_of(node), meaning, values, x.shape)
+        layer.skip_nonfinite = (
+            False  # The operator's outputs are the standard's, whatever they hold.
+        )
         y, mean, var = layer(x, return_stats=True)
         # The last output, before opset 14, is left open by ONNX. ONNX Runtime gives invstd.
         with np.errstate(all="ignore"):

@@ -91,13 +91,14 @@ def layers(model: loading.Source, *, fix_gamma: Iterable[str] = ()) -> Layers:
     which MXNet's exporter fails to record. A node whose parameters are known only at run time is
     listed in the result's `unresolved`, with a warning.
     """
-    return as_layers(nodes(model, fix_gamma))
+    result = as_layers(nodes(model, fix_gamma))
+    if result.unresolved:
+        reasons = "; ".join(f"{output!r}: {why}" for output, why in result.unresolved.items())
+        warnings.warn(f"no layer could be made for {reasons}", RuntimeWarning, stacklevel=2)
+    return result
 
 
 def as_layers(found: list[Node]) -> Layers:
     result = Layers({node.output: node.layer for node in found if node.layer is not None})
     result.unresolved = {node.output: node.unresolved for node in found if node.unresolved}
-    if result.unresolved:
-        reasons = "; ".join(f"{output!r}: {why}" for output, why in result.unresolved.items())
-        warnings.warn(f"no layer could be made for {reasons}", RuntimeWarning, stacklevel=3)
     return result

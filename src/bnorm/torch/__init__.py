@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
 
 from bnorm.torch import migration
 from bnorm.torch.conversion import convert, fuse, revert
-from bnorm.torch.layers.base import forward_with_options
+from bnorm.torch.layers import rebuilding
 from bnorm.torch.layers.functional import batch_norm
 from bnorm.torch.layers.modules import (
     BatchNorm1d,
@@ -19,6 +19,12 @@ from bnorm.torch.layers.modules import (
     SyncBatchNorm1d,
     SyncBatchNorm2d,
     SyncBatchNorm3d,
+)
+from bnorm.torch.layers.reverted import (
+    RevertedBatchNorm1d,
+    RevertedBatchNorm2d,
+    RevertedBatchNorm3d,
+    RevertedSyncBatchNorm,
 )
 from bnorm.torch.layers.subclasses import new_adopted
 from bnorm.torch.tools.comparison import compare
@@ -47,8 +53,10 @@ __all__ = [
 for _pickled in (
     *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
     *(SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d),
-    *(forward_with_options, new_adopted),
+    *(RevertedBatchNorm1d, RevertedBatchNorm2d, RevertedBatchNorm3d, RevertedSyncBatchNorm),
+    new_adopted,
 ):
     _pickled.__module__ = __name__
 
 migration.install()
+rebuilding.install()

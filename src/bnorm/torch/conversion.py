@@ -49,8 +49,14 @@ def fuse(model: nn.Module, recompute: bool = False) -> nn.Module:
 
 
 def revert(model: nn.Module) -> nn.Module:
-    """Give back PyTorch's own modules, and the model's own classes."""
+    """Give back PyTorch's own modules, and the model's own classes. No output changes.
+
+    A layer with an option becomes a subclass of PyTorch's that keeps it. Someone else's subclass
+    that bnorm synchronizes, or has given an option, stays bnorm's.
+    """
     for module in modules_of(model):
         if isinstance(module, Ours):
-            module._bnorm_revert()
+            vars(module).pop("_bnorm_record", None)
+            if module._bnorm_can_revert():
+                module._bnorm_revert()
     return model

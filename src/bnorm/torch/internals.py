@@ -6,6 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from operator import call
+from types import FrameType
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -57,6 +58,12 @@ def remove_forward_hooks(module: nn.Module, *functions: object) -> list[object]:
             removed.append(hooks.pop(key))
             module._forward_hooks_always_called.pop(key, None)
     return removed
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP, of either kind, gathers this module's parameters for each call."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
 
 
 def quantization_fusers() -> dict[tuple[type, ...], Any]:
@@ -198,13 +205,36 @@ def current_stream(tensor: Tensor) -> Hashable:
 
 # Autograd
 
-# The backward pass that is running, or -1. A forward inside one is checkpointing's second.
-backward_pass = torch._C._current_graph_task_id
+# The backward pass that is running, or -1.
+_backward_pass = torch._C._current_graph_task_id
 
 # The innermost pair of saved-tensor hooks, or None.
 saved_tensor_hooks: Callable[[], tuple[Callable[[Tensor], object], Callable[[object], Tensor]]] = (
     functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 )
+
+
+def is_second_forward() -> bool:
+    """Whether activation checkpointing is running a forward again.
+
+    Nothing records that, so this looks at the callers. PyTorch's newer checkpoints repeat the
+    forward in `recompute_fn`, and all others in the backward of an autograd function. A hook runs
+    in a backward pass too, but under neither.
+    """
+    if _backward_pass() == -1 and not saved_tensor_hooks():
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        place = frame.f_globals.get("__name__"), frame.f_code.co_qualname
+        if place == ("torch.autograd.graph", "_engine_run_backward"):
+            return False
+        module, name = place
+        if (module == "torch.utils.checkpoint" and name.endswith(".recompute_fn")) or (
+            module == "torch.autograd.function" and name.startswith("BackwardCFunction.apply")
+        ):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def edge_to(tensor: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from torch import nn
 
 from bnorm.torch import conversion, internals
 from bnorm.torch.fusion import records
-from bnorm.torch.layers import base, common, modules, subclasses
+from bnorm.torch.layers import common, modules, options, reverted, subclasses
+from bnorm.torch.layers.adopted import Adopted
 from bnorm.torch.tools import reporting
 
 
@@ -34,6 +35,14 @@ def _traced_forward(program: _Unneeded, module: nn.Module, /, *args: Any, **keyw
     return type(module).forward(module, *args, **keywords)
 
 
+def _forward_with_options(
+    module: nn.Module, axis: int, activation: object, frozen: bool, /, *args: Any, **keywords: Any
+) -> Any:
+    """Up to baee038, `revert` gave a stock module with options a partial call of this."""
+    _upgrade(module)
+    return module.forward(*args, **keywords)
+
+
 def _fusion_hook(module: nn.Module, *arguments: object) -> None:
     """At baee038, `fuse` put this hook on the model."""
     _upgrade_unless_compiling(module)
@@ -48,7 +57,9 @@ def _upgrade(module: nn.Module) -> None:
     state = vars(module)
     if isinstance(module, common.Ours) and "_bnorm_is_twin" not in state:
         # Only the constructors of bnorm's classes set `axis`.
-        state["_bnorm_is_twin"] = isinstance(module, subclasses.Adopted) or "axis" not in state
+        state["_bnorm_is_twin"] = isinstance(module, Adopted) or "axis" not in state
+        if isinstance(module, Adopted):
+            state["_bnorm_tags"] = tuple(name for name in options.PLAIN if hasattr(module, name))
     if state.pop("_bnorm_habit", None) is not None:
         (record,) = records.new(1, recompute=False)
         state["_bnorm_record"] = record | {"tally": None}
@@ -60,12 +71,17 @@ def _upgrade(module: nn.Module) -> None:
     if isinstance(forward, functools.partial) and forward.func is _traced_forward:
         del state["forward"]
         conversion.fuse(module)
+    elif isinstance(forward, functools.partial) and forward.func is _forward_with_options:
+        del state["forward"]
+        _, axis, activation, frozen = forward.args
+        given = {"axis": axis, "activation": activation, "frozen": frozen}
+        reverted.give_options(module, given | {"_was_given_residual": True})
 
 
 _OLD_NAMES: dict[str, dict[str, object]] = {
     "modules": {kind.__name__: kind for kind in modules.STOCK},
     "subclasses": {"_blank": subclasses.new_adopted},
-    "conversion": {"_forward_with_options": base.forward_with_options},
+    "conversion": {"_forward_with_options": _forward_with_options},
     "reporting": {"Report": reporting.Report, "Entry": reporting.Entry},
     "fusion": {"Program": _Unneeded, "_forward": _traced_forward},
     "fusion.habits": {"Habit": _Unneeded},

@@ -3,7 +3,8 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -21,7 +22,6 @@ from bnorm.torch.ops import (
     composite,
     contest,
     eager,
-    groups,
     indirect,
     library,
     saving,
@@ -29,12 +29,16 @@ from bnorm.torch.ops import (
     sync,
 )
 from bnorm.torch.ops.eager import attach
-from bnorm.torch.ops.request import Key, Request, channels_of, check_running, check_stored
+from bnorm.torch.ops.request import Key, Request
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WATCHED = "a transform, a tracer, a mode, a subclass or the device needs PyTorch's own operations"
 _SLOWER = "PyTorch's own operator was faster when autotuning timed it"
 _UNSERVED = "no back end serves its device and type"
+
+# While this is set, it is given each request in place of `normalize`. Whoever sets it must also
+# have a function mode in force, which keeps `repeat` from serving the call.
+measurement = ContextVar[Callable[[Request], Tensor] | None]("bnorm.measurement", default=None)
 
 
 class Route(enum.Enum):
@@ -108,20 +112,6 @@ def _choose(request: Request, is_fused: bool) -> tuple[Route, str]:
     return Route.KERNELS, ""
 
 
-def _check(request: Request) -> None:
-    inputs, options = request.inputs, request.options
-    if options.variation is not None:
-        channels_of(inputs.x, options.axis)
-        assert isinstance(options.axis, int)
-        groups.check(inputs.x, options.axis, options.variation)
-        if request.peers is not None and (options.variation.ghost or options.variation.renorm):
-            raise UnsupportedError("SyncBatchNorm cannot have ghost batches or renormalization")
-    if request.running is None:
-        check_stored(inputs)
-    else:
-        check_running(request.running, inputs.x, options.axis)
-
-
 def _in_stock_order(request: Request) -> Request:
     if not request.is_twin:
         return request
@@ -164,7 +154,7 @@ def _in_operations(route: Route, request: Request) -> Tensor:
 def _dispatch(request: Request, record: Record | None) -> Tensor:
     route, reason = _choose(request, is_fused=record is not None)
     try:
-        _check(request)
+        indirect.check_request(request)
         if route is Route.KERNELS:
             return _on_kernels(request, record)
     except UnsupportedError:
@@ -196,6 +186,8 @@ def normalize(request: Request, record: Record | None = None) -> Tensor:
     if not torch.compiler.is_compiling():
         for value in inputs:
             tensors.note_use(value, "batch_norm")
+        if (measure := measurement.get()) is not None:
+            return measure(request)
     elif request.peers is not None:
         dispatch, record = _dispatch_outside_compiler, None
     if not composite.adds_apart(inputs.x, inputs.residual):

@@ -150,3 +150,9 @@ def test_gelu_over_its_whole_range(rig, layout, dtype):
     got, want = (f(x, dy=np.ones_like(x), **options) for f in (rig.train, oracle))
     assert_y(got.y, want.y)
     assert_y(got.grads.x, want.grads["x"])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_values_whose_difference_from_the_mean_overflows(rig, random, layout, dtype):
+    x = np.resize(np.float32([3e38, 3e38, 3e38, -3e38]), (2, 2, 4, 5)).astype(dtype)
+    check(rig, random, x, layout, dy=(random.standard_normal(x.shape) * 1e10).astype(dtype))

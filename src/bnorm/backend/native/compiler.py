@@ -79,14 +79,13 @@ def _object_code(spec: Spec) -> bytes:
     name = f"{spec.kernel}-{spec.dtype}-{hashlib.sha256(identity).hexdigest()[:24]}.bin"
     path = settings.cache_dir() / "kernels" / name
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        stored = files.read_trusted(path)
         if hashlib.sha256(identity + stored[_DIGEST:]).digest() == stored[:_DIGEST]:
             return stored[_DIGEST:]
 
     code = _compile(spec)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(path, hashlib.sha256(identity + code).digest() + code)
+        files.write_trusted(path, hashlib.sha256(identity + code).digest() + code)
     except OSError as error:
         settings.log.info("the kernel was not stored, so it will be compiled again: %s", error)
     return code

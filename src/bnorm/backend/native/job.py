@@ -90,6 +90,7 @@ class Update(NamedTuple):
     """The update of the running statistics, which are at the addresses `mean` and `var`."""
 
     update: int = 0  # The address of its kernel, if a forward is to end by calling that.
+    lock: int = 0  # The address of two counters: the turns taken, and the turns finished.
     running_format: int = 0
     averages: bool = False  # The factor is that of a plain average, by the counter.
     factor: float = 0.0

@@ -1,6 +1,7 @@
 """Bind a problem's schedule to its compiled kernel, so that a call has only addresses to add."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable, Collection
 
@@ -23,6 +24,10 @@ _LARGEST = {
     "bfloat16": 2.0**128 - 2.0**120,
     "float16": 65504.0,
 }
+
+_turns = (ctypes.c_int64 * 2)()
+if hasattr(os, "register_at_fork"):  # The thread whose turn it was does not exist in the child.
+    os.register_at_fork(after_in_child=lambda: ctypes.memset(_turns, 0, ctypes.sizeof(_turns)))
 
 
 def _addresses_of(problem: Problem) -> set[str]:
@@ -48,6 +53,7 @@ def _update_of(running: Running, count: int) -> job.Update:
     dtype = dtype_name(running.mean.dtype)
     return job.Update(
         update=ctypes.cast(compiler.load(_UPDATE), ctypes.c_void_p).value or 0,
+        lock=ctypes.addressof(_turns),
         running_format=job.FORMATS[dtype],
         averages=running.factor is None,
         factor=running.factor or 0.0,
@@ -140,7 +146,8 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
 
 def prepare_update(channels: int, library: Library, running: Running, count: int) -> UpdateKernel:
     function, fixed = compiler.load(_UPDATE), _update_of(running, count)._asdict()
-    pack = job.packer(fixed | {"channels": channels}, {"stats", *_buffers_of(running)}, 0)
+    fixed |= {"channels": channels, "relax": team.yield_address()}
+    pack = job.packer(fixed, {"stats", *_buffers_of(running)}, 0)
 
     def update(stats: Array, running: Running) -> None:
         buffers = running.mean, running.var, running.counter

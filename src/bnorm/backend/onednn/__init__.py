@@ -6,8 +6,8 @@ import numpy as np
 
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.backend import reference
-from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
-from bnorm.backend.onednn import api, openmp, primitive
+from bnorm.backend.base import AS_IT_IS, DEFAULT, Backend, Kernel, Support
+from bnorm.backend.onednn import api, checks, openmp, primitive
 from bnorm.definition import statistics
 from bnorm.definition.operands import Grads, Inputs, Upstream
 from bnorm.definition.problem import Problem
@@ -34,14 +34,7 @@ def _vectors(names: tuple[int, ...], channels: int) -> tuple[np.ndarray, dict[in
     return block[:, :channels], {name: start + row * pitch for row, name in enumerate(names)}
 
 
-def _may_give_nan(problem: Problem, x: np.ndarray, vectors: np.ndarray) -> bool:
-    """Its ReLU turns NaN into 0. A batch's statistics show a bad value, and stored ones do not."""
-    if not (np.isfinite(vectors).all() and (vectors[1] + np.float32(problem.eps) > 0).all()):
-        return True
-    return problem.frozen and not np.isfinite([float(x.min()), float(x.max())]).all()
-
-
-def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
+def _prepare(dnnl: api.Binding, problem: Problem, library: Library, is_checked: bool) -> Kernel:
     if problem.op == "backward":
         tensors, vectors = _BACKWARD_TENSORS, _BACKWARD_VECTORS
     else:
@@ -56,6 +49,17 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
 
     prepared, exact = for_this_thread(), reference.BACKEND.prepare(problem, library)
 
+    def is_wrong(mean: np.ndarray, var: np.ndarray) -> bool:
+        return is_checked and not checks.is_in_range(problem, mean, var)
+
+    def must_redo(x: np.ndarray, block: np.ndarray) -> bool:
+        mean, var, _, _ = block
+        if problem.activation and checks.may_give_nan(problem, x, block):
+            return True
+        if problem.frozen or not is_checked:
+            return False
+        return is_wrong(mean, var) or not checks.has_right_moments(problem, x, mean, var)
+
     @np.errstate(all="ignore")
     def forward(inputs: Inputs, y: Array, stats: Array) -> Array:
         weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
@@ -64,11 +68,13 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
             block, (mean, var, weight, bias), (0, 1, 1, 0), strict=True
         ):
             row[...] = default if values is None else values
+        if problem.frozen and is_wrong(*block[:2]):  # y may be x, so this is asked first.
+            return exact.forward(inputs, y, stats)
         addresses.update(zip(tensors, map(library.address, (inputs.x, y)), strict=True))
         size = prepared.workspace_bytes
         workspace = np.empty(size, np.uint8) if size else None
         for_this_thread().run(addresses, workspace)
-        if problem.activation and _may_give_nan(problem, library.flat(inputs.x), block):
+        if (is_checked or problem.activation) and must_redo(library.flat(inputs.x), block):
             return exact.forward(inputs, y, stats)
         if stats is not None:
             mean, var = (mean, var) if problem.frozen else block[:2]
@@ -77,7 +83,8 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library) -> Kernel:
 
     @np.errstate(all="ignore")
     def backward(given: Upstream, out: Grads) -> None:
-        if problem.activation and given.workspace is None:  # forward went to the reference
+        has_no_mask = problem.activation and given.workspace is None  # Forward was handed over.
+        if has_no_mask or is_wrong(given.stats[statistics.MEAN], given.stats[statistics.VAR]):
             return exact.backward(given, out)
         block, addresses = _vectors(vectors, problem.channels)
         block[:3] = given.stats[[statistics.MEAN, statistics.VAR, statistics.WEIGHT]]
@@ -98,7 +105,7 @@ class OneDnn(Backend):
         residual=False,
         stages=False,
     )
-    needs_check = True
+    needs_check = hands_over = True
     _dnnl: api.Binding
 
     def load(self) -> str:
@@ -131,7 +138,7 @@ class OneDnn(Backend):
         return found
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        return _prepare(self._dnnl, problem, library)
+        return _prepare(self._dnnl, problem, library, is_checked=variant != AS_IT_IS)
 
 
 BACKEND = OneDnn()

@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from bnorm.arrays import Array, Library
 from bnorm.arrays.base import ITEMSIZES
@@ -31,20 +31,33 @@ def _kind(dtype: Hashable) -> int:
     return running.KINDS[dtype_name(dtype)]
 
 
-def _update(compiler: Compiler, given: Running | None, other: Any) -> tuple[Any, ...]:
-    """The kernels' arguments from `running_mean` to `unbiased`."""
+class _Update(NamedTuple):
+    """The kernels' arguments that describe the update of the running statistics."""
+
+    running_mean: Any
+    running_var: Any
+    counter: Any
+    kind: int = 0
+    has_counter: int = 0
+    factor_bits: int = 0
+    unbiased: int = 0
+    skips: int = 0
+
+
+def _update(compiler: Compiler, given: Running | None, other: Any) -> _Update:
     unused = compiler.unused(other)
     if given is None:
-        return unused, unused, unused, 0, 0, 0, 0
+        return _Update(unused, unused, unused)
     at, has_counter, factor = compiler.at, given.counter is not None, given.factor
-    buffers = at(given.mean), at(given.var), at(given.counter) if has_counter else unused
-    factor_bits = _bits(-1.0 if factor is None else factor)
-    return (
-        *buffers,
+    return _Update(
+        at(given.mean),
+        at(given.var),
+        at(given.counter) if has_counter else unused,
         _kind(given.mean.dtype),
         int(has_counter),
-        factor_bits,
+        _bits(-1.0 if factor is None else factor),
         int(given.rule.unbiased),
+        int(given.skip_nonfinite),
     )
 
 
@@ -126,11 +139,11 @@ class _Forward(_Prepared):
 
         stream, block = compiler.stream(), at(stats)
         update = _update(compiler, buffers, x)
-        sums, truth = update[0], at(mask)
+        sums, truth = compiler.unused(x), at(mask)
         if mean is None:
-            partial = self._block(2 * self.grid.splits)
+            partial = self._block(2 * self.grid.splits + 1)
             sums = at(partial)
-            self._moment_sums(stream, x, truth, sums, update[2], update[4])
+            self._moment_sums(stream, x, truth, sums, update.kind)
         rest = truth, weight, bias, mean, var, block, sums, *update
         if not self._merges:
             self._fill_stats(stream, x, at(renorm), *rest)
@@ -178,7 +191,7 @@ class _Backward(_Prepared):
         if not compiler.is_current():
             with compiler.made_current():
                 return self(given, out)
-        x, dy, residual = map(at, given[:3])
+        x, dy, residual = at(given.x), at(given.dy), at(given.residual)
         dx, dweight, dbias, dresidual = map(at, out)
         if self.grid.VEC > 1 and not compiler.is_aligned(x, dy, residual, dx, dresidual):
             return self._unaligned(given, out)
@@ -232,10 +245,10 @@ class Updater:
         joined_count: Array = None,
     ) -> None:
         compiler = self._compiler
-        block, skips = compiler.at(stats), buffers is not None and buffers.skip_nonfinite
+        block = compiler.at(stats)
         arguments = block, compiler.at(gathered), compiler.at(joined_count)
         sizes = problem.channels, problem.count, 0 if gathered is None else len(gathered)
         update = _update(compiler, buffers, block)
         with compiler.made_current():
             stream = compiler.stream()
-            self._launch(stream, *arguments, *update, int(skips), *sizes, _bits(problem.eps))
+            self._launch(stream, *arguments, *update, *sizes, _bits(problem.eps))

@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from bnorm.checkpoints.formats.stored import (
-    MOST_CHECKED,
     Budget,
     FileError,
     Stored,
@@ -159,7 +158,7 @@ def _stored(layer: _Layer, values: np.ndarray) -> Stored:
     return Stored(layer.name, "dl4j", (parameters[0], parameters[1], mean, var), settings, assumed)
 
 
-def read(archive: zipfile.ZipFile) -> Iterator[Stored]:
+def _norms(archive: zipfile.ZipFile) -> Iterator[Stored]:
     layers, budget = _layers(json_member(archive, CONFIGURATION)), Budget()
     sizes, info = list(map(_size, layers)), member(archive, COEFFICIENTS)
     with archive.open(info) as file:
@@ -177,5 +176,25 @@ def read(archive: zipfile.ZipFile) -> Iterator[Stored]:
                 values = np.frombuffer(_bytes(file, size * dtype.itemsize), dtype)
                 yield _stored(layer, values.astype(dtype.newbyteorder("=")))
             offset += size * dtype.itemsize
-        if info.file_size <= MOST_CHECKED:
-            file.read()
+        while file.read(1 << 20):  # The checksum is compared at the end.
+            pass
+
+
+def read(archive: zipfile.ZipFile) -> list[Stored]:
+    """Up to 1.0.0-beta a stored variance has eps in it, which only the values can show.
+
+    With eps in them, none is below eps, and that of a dead channel is eps itself.
+    """
+    layers = list(_norms(archive))
+    ratios = []
+    for layer in layers:
+        *_, var = layer.arrays
+        if "var_includes_eps" in layer.assumed and var.size:
+            ratios.append(float(var.min() / np.float64(layer.settings["eps"])))
+    if not ratios or not min(ratios) < 1 + 1e-3:
+        return layers
+    known = {"var_includes_eps": min(ratios) > 1 - 1e-5}
+    return [
+        layer._replace(settings={**layer.settings, **known}, assumed=()) if layer.assumed else layer
+        for layer in layers
+    ]

@@ -1,9 +1,11 @@
 """Keras 2 and 3: `.keras`, `.weights.h5` and `.h5`."""
 
 import collections
+import contextlib
+import glob
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +13,15 @@ import h5py
 import numpy as np
 
 from bnorm.arrays.numpy_arrays import dtype_named
-from bnorm.checkpoints.formats import states, zips
+from bnorm.checkpoints.formats import beside, states, zips
 from bnorm.checkpoints.formats.stored import Budget, FileError, Stored, json_member, member, parsed
 
 _UNKNOWN = ("eps", "momentum", "axis")
 _CLASS = re.compile(r"(sync_)?batch_normalization(_v\d)?(_\d+)?")
 _LIKELY_NAME = re.compile(r"batch_?norm|(^|[\W_])bn($|[\W_\d])", re.IGNORECASE)
-_NOT_LAYERS = re.compile(r"(^|/)_*(optimizer|metrics|compile_metrics|auc)")
+_NOT_LAYERS = re.compile(r"(^|[/_])(optimizers?|metrics?|auc)[/_\d]")
+_OTHER_NORM = re.compile(r"(group|layer|instance|rms|unit)_?norm", re.IGNORECASE)
+_SHARD = re.compile(r"(.*)_\d{5}\.weights\.h5", re.DOTALL)
 
 
 class _Configured(NamedTuple):
@@ -57,15 +61,19 @@ def _text(value: Any) -> str:
 class _Weights:
     """Only what hard links reach, so nothing outside the file."""
 
-    def __init__(self, file: h5py.File) -> None:
-        self._file, self.budget, paths = file, Budget(), list[str]()
-        file.visit(paths.append)
-        self.paths = {path.replace("\\", "/"): path for path in paths}  # Keras 2 on Windows
+    def __init__(self, files: Sequence[h5py.File]) -> None:
+        self.budget, self.paths = Budget(), dict[str, tuple[h5py.File, str]]()
+        for file in files:
+            found = list[str]()
+            file.visit(found.append)
+            # Keras 2 on Windows writes backslashes.
+            self.paths = {path.replace("\\", "/"): (file, path) for path in found} | self.paths
 
     def __getitem__(self, path: str) -> Any:
         if path not in self.paths:
             raise FileError(f"it has no {path}")
-        return self._file[self.paths[path]]
+        file, name = self.paths[path]
+        return file[name]
 
     def array(self, path: str) -> np.ndarray:
         dataset = self[path]
@@ -90,13 +98,18 @@ class _Weights:
 def _with_config(layer: _Configured, arrays: list[Any]) -> Stored:
     """`arrays` has None for the weight or the bias that is switched off."""
     config, axis = layer.config, layer.config.get("axis", -1)
-    if isinstance(axis, list) and len(axis) > 1:  # its arrays then have x's rank
-        shape = [arrays[2].shape[each] for each in sorted(axis)]
-        arrays = [array if array is None else array.reshape(shape) for array in arrays]
-    if isinstance(axis, list):
-        axis = axis[0] if len(axis) == 1 else tuple(sorted(axis))
+    axes, (_, _, mean, _) = sorted(axis) if isinstance(axis, list) else [axis], arrays
+    ghost = config.get("virtual_batch_size")
+    if (
+        ghost and min(axes) > 1
+    ):  # tf.keras puts in an axis for the runs, and stores axes after that.
+        shape, axes = [mean.shape[each] for each in axes], [each - 1 for each in axes]
+    else:  # With several axes, or with runs, the arrays have x's rank.
+        shape = [mean.shape[each] for each in axes] if len(axes) > 1 else [mean.size]
+    arrays = [array if array is None else array.reshape(shape) for array in arrays]
     settings = {"eps": config.get("epsilon", 1e-3), "momentum": config.get("momentum", 0.99)}
-    settings |= {"axis": axis, "use_global_stats": not config.get("trainable", True)}
+    settings |= {"axis": axes[0] if len(axes) == 1 else tuple(axes), "ghost": ghost}
+    settings |= {"use_global_stats": not config.get("trainable", True)}
     return Stored("/".join(layer.names), "keras", tuple(arrays), settings)
 
 
@@ -104,15 +117,29 @@ def _is_norm(weights: _Weights, group: str) -> bool:
     """In a list of layers a group has its class's name. Elsewhere it has an attribute's."""
     *_, parent, own = "", "", *group.split("/")[:-1]
     variables = weights.variables(group)
-    if not 2 <= len(variables) <= 7 or _NOT_LAYERS.search(group):
-        return False
     shapes = {weights[path].shape for path in variables}
-    if len(shapes) > 1 or _CLASS.fullmatch(own):
-        return len(shapes) == 1
-    is_likely = parent != "layers" and _LIKELY_NAME.search(f"{own} {weights.name(group)}")
-    return len(shapes.pop()) == 1 and bool(
-        len(variables) == 4 or (is_likely and len(variables) < 4)
-    )
+    if not 2 <= len(variables) <= 7 or len(shapes) > 1:
+        return False
+    if _CLASS.fullmatch(own) or _CLASS.fullmatch(weights.name(group) or ""):
+        return True
+    names = f"{own} {weights.name(group)}"
+    if len(shapes.pop()) != 1 or _OTHER_NORM.search(names):
+        return False
+    is_likely = parent != "layers" and _LIKELY_NAME.search(names)
+    if len(variables) == 2:  # Another norm's gamma and beta differ in that a variance is positive.
+        return bool(is_likely and (weights.array(variables[-1]) > 0).all())
+    if len(variables) == 4:  # A metric or an optimizer can have four vectors too.
+        return bool(is_likely or not _NOT_LAYERS.search(group))
+    return bool(is_likely and len(variables) == 3)
+
+
+def _as_vectors(layer: Stored) -> Stored:
+    """With `virtual_batch_size`, tf.keras stores C values in a shape such as (1, 1, C)."""
+    weight, bias, mean, var = layer.arrays
+    if mean.ndim == 1 or max(mean.shape, default=0) != mean.size:
+        return layer
+    weight, bias = (each if each is None else each.ravel() for each in (weight, bias))
+    return layer._replace(arrays=(weight, bias, mean.ravel(), var.ravel()))
 
 
 def _without_config(weights: _Weights, group: str) -> Stored:
@@ -149,7 +176,7 @@ def _by_class_and_order(weights: _Weights, model: Any) -> Iterator[Stored]:
     # A subclassed model's config does not list its layers.
     for path in states.in_natural_order(weights.paths):
         if path.endswith("/vars") and path[:-4] not in configured and _is_norm(weights, path[:-4]):
-            yield _without_config(weights, path[:-4])
+            yield _as_vectors(_without_config(weights, path[:-4]))
 
 
 def _listed(attributes: Any, key: str) -> list[str]:
@@ -175,7 +202,8 @@ def _by_name(weights: _Weights, root: str, tops: list[str], model: Any) -> Itera
                 is_own = len(found) == 1 and re.fullmatch(
                     rf"(.*/)?{re.escape(top)}(_\d+)?", each.name
                 )
-                yield each._replace(name=top if is_own else f"{top}/{each.name.rpartition('/')[2]}")
+                name = top if is_own else f"{top}/{each.name.rpartition('/')[2]}"
+                yield _as_vectors(each._replace(name=name))
             continue
         if len(layers) != len(found):
             raise FileError(f"{top!r} has {len(layers)} BatchNorms, and weights for {len(found)}")
@@ -188,7 +216,7 @@ def _by_name(weights: _Weights, root: str, tops: list[str], model: Any) -> Itera
 
 def _from_hdf5(source: Any, model: Any) -> list[Stored]:
     with h5py.File(source, "r", locking=False) as file:
-        weights = _Weights(file)
+        weights = _Weights([file])
         if "model_config" in file.attrs:
             model = parsed(file.attrs["model_config"], "its model_config")
         root = "model_weights/" if "model_weights" in weights.paths else ""
@@ -200,9 +228,33 @@ def _from_hdf5(source: Any, model: Any) -> list[Stored]:
         return list(_by_class_and_order(weights, model))
 
 
+def _from_shard(path: Path, stem: str) -> list[Stored]:
+    """Return the layers of which this shard has a part. A cut may fall within a layer."""
+    shards = sorted(path.parent.glob(f"{glob.escape(stem)}_{'[0-9]' * 5}.weights.h5"))
+    places = beside.json_file(path.with_name(f"{stem}.weights.json")).get("weight_map", {})
+    listed = {n for each in places.values() for n in ([each] if isinstance(each, str) else each)}
+    is_whole = bool(listed) and listed <= {each.name for each in shards}
+    with contextlib.ExitStack() as stack:
+        files = {each: stack.enter_context(h5py.File(each, "r", locking=False)) for each in shards}
+        own, weights = _Weights([files[path]]), _Weights(list(files.values()))
+        groups = {name.rpartition("vars/")[0] for name in own.paths if re.search(r"vars/\d", name)}
+        found = []
+        for group in states.in_natural_order(groups):
+            count, is_norm = len(weights.variables(group)), _is_norm(weights, group)
+            if not is_whole and count < 4 and (is_norm or _CLASS.search(group)):
+                raise FileError(
+                    f"it is one shard of several, and {group[:-1]!r} may be cut. Put the others "
+                    f"and {stem}.weights.json beside it"
+                )
+            if is_norm:
+                found.append(_without_config(weights, group))
+        return found
+
+
 def read(path: Path, is_zip: bool) -> list[Stored]:
     if not is_zip:
-        return _from_hdf5(path, {})
+        shard = _SHARD.fullmatch(path.name)
+        return _from_hdf5(path, {}) if shard is None else _from_shard(path, shard[1])
     with zipfile.ZipFile(path) as archive:
         model = json_member(archive, "config.json")
         with zips.seekable(path, archive, member(archive, "model.weights.h5")) as source:

@@ -1,9 +1,13 @@
 """A state dict that `torch.save` wrote, alone or inside a training checkpoint."""
 
 import collections
+import contextlib
+import functools
 import pickle
 import re
 import warnings
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +15,7 @@ import numpy as np
 import torch
 
 from bnorm.arrays.torch_tensors import TORCH
-from bnorm.checkpoints.formats import states
+from bnorm.checkpoints.formats import beside, states, zips
 from bnorm.checkpoints.formats.stored import MOST_ARRAYS, Budget, FileError, Stored
 
 _DEEPEST = 20
@@ -54,17 +58,52 @@ def _dicts(root: Any) -> dict[str, dict[str, torch.Tensor]]:
     return found
 
 
+def _verifier(archive: zipfile.ZipFile) -> Callable[[torch.Tensor], None]:
+    """PyTorch checks no checksum. Check the pickle's now, and return a check of a tensor's."""
+    by_size = collections.defaultdict(list)
+    for info in archive.infolist():
+        if not info.CRC:  # PyTorch can be told to write none.
+            continue
+        if info.filename.endswith(("/data.pkl", "/byteorder")):
+            zips.verify(archive, info)
+        else:
+            by_size[info.file_size].append(info)
+
+    def verify(tensor: torch.Tensor) -> None:
+        # Nothing says which member a tensor came from, but its storage has that member's size.
+        for info in by_size.pop(tensor.untyped_storage().nbytes(), ()):
+            zips.verify(archive, info)
+
+    return verify
+
+
+def _opened(
+    stack: contextlib.ExitStack, path: Path, is_zip: bool
+) -> dict[str, dict[str, states.Getter]]:
+    """Return a getter for each tensor of each dict, by the way to that dict."""
+    verify = _verifier(stack.enter_context(zipfile.ZipFile(path))) if is_zip else None
+
+    def get(tensors: dict[str, torch.Tensor], name: str, budget: Budget) -> np.ndarray:
+        budget.spend(tensors[name].numel(), name)
+        if verify is not None:
+            verify(tensors[name])
+        return np.array(TORCH.to_numpy(tensors[name]))
+
+    root = _loaded(path, is_zip)
+    dicts = _dicts(root if isinstance(root, dict | list | tuple) else ())
+    return {way: dict.fromkeys(each, functools.partial(get, each)) for way, each in dicts.items()}
+
+
 def read(path: Path, is_zip: bool) -> list[Stored]:
     """Names begin with the way to their dict only if several dicts hold BatchNorms."""
-    root, budget, found = _loaded(path, is_zip), Budget(), {}
-    for way, tensors in _dicts(root if isinstance(root, dict | list | tuple) else ()).items():
-
-        def get(name: str, budget: Budget, tensors: Any = tensors) -> np.ndarray:
-            budget.spend(tensors[name].numel(), name)
-            return np.array(TORCH.to_numpy(tensors[name]))
-
-        if layers := list(states.layers(tensors, get, budget)):
-            found[way] = layers
+    budget, found = Budget(), {}
+    with contextlib.ExitStack() as stack:
+        opened = functools.cache(lambda shard: _opened(stack, shard, is_zip))
+        others, is_whole = beside.other_shards(path)
+        for way, own in opened(path).items():
+            rest = [opened(other).get(way, {}) for other in others]
+            if layers := states.in_shards(own, rest, is_whole, budget):
+                found[way] = layers
     return [
         layer._replace(name=(way + layer.name).rstrip(".")) if len(found) > 1 else layer
         for way, layers in found.items()

@@ -10,8 +10,6 @@ import numpy as np
 MOST_VALUES = 1 << 25  # in all of a file's BatchNorms. ResNet-152's have 300,000
 MOST_JSON = 64 << 20
 MOST_ARRAYS = 1 << 20
-# A member of a zip is read to its end, which checks its CRC, only if it is this small.
-MOST_CHECKED = 64 << 20
 
 
 class FileError(Exception):

@@ -1,4 +1,4 @@
-"""A member of a zip as a file in which to seek."""
+"""A member of a zip: its checksum, and a file in which to seek."""
 
 import contextlib
 import io
@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from bnorm.checkpoints.formats.stored import MOST_CHECKED, FileError
+from bnorm.checkpoints.formats.stored import FileError
 
 _MOST_EXPANDED = 256 << 20  # or twenty times its compressed size
+_MOST_COPIED = 64 << 20
 
 
 class _Window(io.RawIOBase):
@@ -36,16 +37,26 @@ class _Window(io.RawIOBase):
         return len(contents)
 
 
+def verify(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+    """Read a member to its end, which is where `zipfile` compares its checksum."""
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise FileError(f"{info.filename} is compressed by another method than deflate")
+    if info.file_size > max(_MOST_EXPANDED, 20 * info.compress_size):
+        raise FileError(f"{info.filename} expands to {info.file_size:,} bytes, which is too many")
+    with archive.open(info) as file:
+        while file.read(1 << 20):
+            pass
+
+
 @contextlib.contextmanager
 def seekable(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[Any]:
-    if info.compress_type == zipfile.ZIP_STORED and info.file_size > MOST_CHECKED:
+    verify(archive, info)
+    if info.compress_type == zipfile.ZIP_STORED and info.file_size > _MOST_COPIED:
         with path.open("rb") as file:
             file.seek(info.header_offset + 26)  # to the lengths of the name and the extra field
             file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
             yield _Window(file, info.file_size)
         return
-    if info.file_size > max(_MOST_EXPANDED, 20 * info.compress_size):
-        raise FileError(f"{info.filename} expands to {info.file_size:,} bytes, which is too many")
     with tempfile.TemporaryFile() as copy, archive.open(info) as source:
         shutil.copyfileobj(source, copy)
         yield copy

@@ -19,6 +19,10 @@ class Ours(nn.Module):
 
     _bnorm_record: Record | None = None  # `fuse` sets it.
 
+    def _bnorm_can_revert(self) -> bool:
+        """Whether the layer's own class could still compute what the layer does."""
+        return True
+
     def _bnorm_revert(self) -> None:
         """Take back the class that the layer had before, or PyTorch's if it had none."""
         for name in [name for name in vars(self) if name.startswith("_bnorm_")]:

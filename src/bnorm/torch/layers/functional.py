@@ -3,14 +3,21 @@
 import torch
 from torch import Tensor
 
+from bnorm.call import update
 from bnorm.definition import conventions, variations
 from bnorm.definition.activations import Spelled
 from bnorm.definition.conventions import FROM_CONVENTION
 from bnorm.definition.operands import Inputs, Options, Running
-from bnorm.errors import BadTypeError
+from bnorm.errors import BadTypeError, BadValueError
 from bnorm.torch import routes
+from bnorm.torch.layers.options import is_second_forward
 from bnorm.torch.ops.composite import Maybe
 from bnorm.torch.ops.request import Key, Request, number
+
+
+def _require_fine_enough(running: Running) -> None:
+    if reason := update.why_too_coarse(running):
+        raise BadValueError(reason)
 
 
 def batch_norm(
@@ -27,23 +34,27 @@ def batch_norm(
     residual: Maybe = None,
     axis: int = 1,
     convention: str = "torch",
-    skip_nonfinite: bool = False,
+    skip_nonfinite: bool = True,
+    update_once: bool = True,
     mask: Maybe = None,
     ghost: int | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.batch_norm`, then the residual is added and the activation applied.
 
-    `momentum` and `eps` default to the convention's: 0.1 and 1e-5 for "torch".
+    `momentum` and `eps` default to the convention's: 0.1 and 1e-5 for "torch". The other options
+    are those of the modules. Statistics in a half type are an error with a momentum that they would
+    round away.
     """
     if not isinstance(input, Tensor):
         raise BadTypeError(f"input is of type {type(input).__name__}; pass a tensor")
     if input.dim() == 1 and axis == 1 and input.numel() == 0:  # PyTorch lets this one through
         return input.clone()
-    key = None
+    key, is_repeated = None, training and update_once and is_second_forward()
     is_simple = type(input) is Tensor and residual is None and mask is None
     if is_simple and not torch.compiler.is_dynamo_compiling():
         arrays = input, weight, bias, running_mean, running_var, None
-        conditions = training, momentum, eps, activation, axis, convention, skip_nonfinite, ghost
+        rules = convention, skip_nonfinite, is_repeated
+        conditions = training, momentum, eps, activation, axis, ghost, rules
         if (y := routes.repeat(arrays, conditions, None)) is not None:
             return y
         if not (isinstance(eps, Tensor) or isinstance(momentum, Tensor)):
@@ -56,10 +67,12 @@ def batch_norm(
         inputs = Inputs(input, weight, bias, running_mean, running_var, residual)
         return routes.normalize(Request(inputs, options, key=key))
     running = Running(rule)
-    if running_mean is not None or running_var is not None:
+    if not is_repeated and (running_mean is not None or running_var is not None):
         momentum = rule.momentum if momentum is FROM_CONVENTION else number(momentum)
         if momentum is None:
             raise BadTypeError("momentum is None; a plain average needs a module's counter")
         running = Running(rule, running_mean, running_var, None, momentum, skip_nonfinite)
+        if isinstance(running_mean, Tensor) and running_mean.itemsize < 4:
+            _require_fine_enough(running)
     inputs = Inputs(input, weight, bias, residual=residual)
-    return routes.normalize(Request(inputs, options, running, key=key))
+    return routes.normalize(Request(inputs, options, running, key=key, updates_once=update_once))

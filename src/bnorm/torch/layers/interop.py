@@ -22,6 +22,14 @@ def refuse_script() -> NoReturn:
     )
 
 
+def refuse_options(module: Any, tool: str) -> NoReturn:
+    names = ", ".join(module._bnorm_options()).replace("_was_given_residual", "residual or mask")
+    raise UnsupportedError(
+        f"{tool} would drop the {names} of {module}. Write that part of the model with PyTorch's "
+        "own modules, or leave this layer out"
+    )
+
+
 def as_leaf(module: nn.Module, x: fx.Proxy, residual: object = None, mask: object = None) -> Any:
     """To `torch.fx` the layer is one call, as a stock one is, so that it still follows its mode."""
     tracer: Any = x.tracer
@@ -30,7 +38,7 @@ def as_leaf(module: nn.Module, x: fx.Proxy, residual: object = None, mask: objec
             "torch.fx cannot trace a bnorm layer that has hooks or is the whole model; "
             "call bnorm.torch.revert first"
         )
-    if getattr(module, "_bnorm_is_twin", False):
+    if vars(module).get("_bnorm_is_twin"):
         warnings.warn(
             "torch.fx is tracing a model with bnorm's layers. A pass that looks for PyTorch's "
             "BatchNorm, such as quantization or folding, will leave them in place; call "
@@ -49,10 +57,8 @@ def _as_stock(module: nn.Module, tool: str) -> nn.Module:
     stock: Any = copy.copy(module)
     if hasattr(stock, "_bnorm_revert"):
         stock._bnorm_revert()
-    if "forward" in vars(stock):
-        raise UnsupportedError(
-            f"{tool} would drop the activation, residual, axis or freezing of {module}"
-        )
+    if hasattr(stock, "_bnorm_options") and stock._bnorm_options():
+        refuse_options(stock, tool)
     return stock
 
 

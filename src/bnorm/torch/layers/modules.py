@@ -9,6 +9,7 @@ from bnorm.definition.conventions import FROM_CONVENTION
 from bnorm.errors import BadValueError
 from bnorm.torch.layers import interop, takeover
 from bnorm.torch.layers.base import OURS, STOCK, SYNCHRONIZED, Base
+from bnorm.torch.layers.reverted import REVERTED
 
 
 class BatchNorm1d(Base, nn.BatchNorm1d):
@@ -81,3 +82,4 @@ STOCK.update({ours: stock for stock, ours in OURS.items()})
 STOCK.update(dict.fromkeys(SYNCHRONIZED.values(), nn.SyncBatchNorm))
 
 interop.enter_in_quantization(OURS)
+interop.enter_in_quantization(REVERTED)

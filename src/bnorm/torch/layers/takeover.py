@@ -7,11 +7,14 @@ from torch.distributed import ProcessGroup
 
 from bnorm.errors import BadTypeError
 from bnorm.torch import internals
-from bnorm.torch.layers import frozen, subclasses
-from bnorm.torch.layers.base import OPTIONS, OURS, STOCK, SYNCHRONIZED
+from bnorm.torch.layers import frozen, options, subclasses
+from bnorm.torch.layers.adopted import Adopted
+from bnorm.torch.layers.base import OURS, STOCK, SYNCHRONIZED
 from bnorm.torch.layers.classes import class_of, set_class
 from bnorm.torch.layers.common import Ours, modules_of
-from bnorm.torch.layers.subclasses import Adopted
+from bnorm.torch.layers.reverted import REVERTED
+
+_FROM_REVERTED = {reverted: stock for stock, reverted in REVERTED.items()}
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -30,8 +33,11 @@ def take(module: nn.Module, with_subclasses: bool) -> None:
         return
     kind, state = class_of(module), vars(module)
     # bnorm's class would read an attribute that has an option's name as that option.
-    is_tagged = any(hasattr(module, name) for name in OPTIONS)
-    if (built := getattr(module, "cls_to_become", None)) is not None:  # The layer is lazy.
+    tags = tuple(name for name in options.PLAIN if hasattr(module, name))
+    is_tagged = bool(tags)
+    if kind in _FROM_REVERTED:
+        set_class(module, OURS[_FROM_REVERTED[kind]])
+    elif (built := getattr(module, "cls_to_become", None)) is not None:  # The layer is lazy.
         can_convert = built in OURS and not is_tagged
         state["cls_to_become"] = OURS[built] if can_convert else subclasses.adopted(built)
         # The first call still runs the lazy class's forward.
@@ -45,6 +51,9 @@ def take(module: nn.Module, with_subclasses: bool) -> None:
     else:
         return
     state["_bnorm_is_twin"] = True
+    if isinstance(module, Adopted) and tags:
+        state["_bnorm_tags"] = tags
+    options.living.add(module)
 
 
 def synchronize(model: nn.Module, group: ProcessGroup | None) -> nn.Module:

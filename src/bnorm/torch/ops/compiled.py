@@ -14,8 +14,10 @@ from bnorm.call import stages
 from bnorm.definition.operands import Inputs, Options
 from bnorm.definition.statistics import MEAN, VAR
 from bnorm.errors import UnsupportedError
+from bnorm.torch import internals
 from bnorm.torch.ops import composite, library
 from bnorm.torch.ops.groups import Groups
+from bnorm.torch.ops.request import Request, refuse_second_renorm
 
 
 @torch.library.custom_op("bnorm::batch_norm_moments", mutates_args=(), tags=library.TAGS)
@@ -65,6 +67,42 @@ def _backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
 
 
 moments.register_autograd(_backward, setup_context=_save)
+
+
+@torch.library.custom_op(
+    "bnorm::is_first_forward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def is_first_forward(mean: Tensor, is_renormalized: bool) -> Tensor:
+    """Return False if an eager checkpoint is running this compiled code again."""
+    is_second = internals.is_second_forward()
+    if is_second and is_renormalized:
+        refuse_second_renorm()
+    return mean.new_full((), not is_second, dtype=torch.bool)
+
+
+@is_first_forward.register_fake
+def _(mean: Tensor, is_renormalized: bool) -> Tensor:
+    return mean.new_empty((), dtype=torch.bool)
+
+
+class _Effect:
+    """The compiler leaves a checkpoint to eager code if it sets an outer object's attribute."""
+
+    newest: object = None
+
+
+_effect = _Effect()
+
+
+def may_update(request: Request, mean: Tensor) -> Tensor | None:
+    """Return a flag by which the compiled update is left out, or None if it never is."""
+    variation = request.options.variation
+    is_renormalized = variation is not None and variation.renorm is not None
+    if is_renormalized:  # Inside a compiled checkpoint, backward would read the updated statistics.
+        _effect.newest = _Effect()  # The compiler would pass over a value that is there already.
+    return (
+        is_first_forward(mean, is_renormalized) if is_renormalized or request.updates_once else None
+    )
 
 
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:

@@ -34,10 +34,15 @@ def adds_apart(x: Tensor, residual: Maybe) -> bool:
     return isinstance(residual, Tensor) and residual.dtype != x.dtype and residual.shape == x.shape
 
 
+def widest(x: Tensor) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if x.is_mps else torch.float64
+
+
 def wide(x: Tensor) -> Tensor:
-    """Return x dense and in float64, except on Apple's GPUs, which have no such type."""
+    """Return x dense, and in the widest type of its device."""
     x = x if x.layout == torch.strided else x.to_dense()
-    return x.to(torch.float32 if x.is_mps else torch.float64)
+    return x.to(widest(x))
 
 
 def affine(xhat: Tensor, weight: Maybe, bias: Maybe) -> Tensor:

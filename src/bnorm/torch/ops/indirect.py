@@ -10,13 +10,28 @@ from bnorm.call import check, update
 from bnorm.definition import activations
 from bnorm.definition import running as formulas
 from bnorm.definition.operands import Inputs, Options, Running
-from bnorm.errors import BadShapeError
+from bnorm.errors import BadShapeError, UnsupportedError
 from bnorm.torch import internals
-from bnorm.torch.ops import composite, stock
-from bnorm.torch.ops.request import Request, channels_of
+from bnorm.torch.ops import compiled, composite, groups, stock
+from bnorm.torch.ops.request import Request, channels_of, check_running, check_stored
 
 # It returns y, with the mean and the biased variance that y was normalized by.
 Forward = Callable[[Inputs, Options], tuple[Tensor, Tensor, Tensor]]
+
+
+def check_request(request: Request) -> None:
+    """Raise for what no route may be given, before anything is written."""
+    inputs, options = request.inputs, request.options
+    if options.variation is not None:
+        channels_of(inputs.x, options.axis)
+        assert isinstance(options.axis, int)
+        groups.check(inputs.x, options.axis, options.variation)
+        if request.peers is not None and (options.variation.ghost or options.variation.renorm):
+            raise UnsupportedError("SyncBatchNorm cannot have ghost batches or renormalization")
+    if request.running is None:
+        check_stored(inputs)
+    else:
+        check_running(request.running, inputs.x, options.axis)
 
 
 def _checked(request: Request) -> Request:
@@ -49,15 +64,21 @@ def run(forward: Forward, request: Request) -> Tensor:
     y, mean, var = forward(inputs, request.options)
     if running is not None and running.mean is not None:
         _check_buffers(running)
+        is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        allowed = compiled.may_update(request, mean) if is_compiled else None
         if mask is not None:
-            update.with_measured_count(TORCH, running, mean, var, mask.sum().to(mean.dtype))
+            measured = mask.sum().to(mean.dtype)
+            update.with_measured_count(TORCH, running, mean, var, measured, allowed)
         elif count > 0:
-            update.by_formulas(TORCH, running, mean, var, correction)
+            update.by_formulas(TORCH, running, mean, var, correction, allowed)
     return y
 
 
 def by_stock(request: Request) -> Tensor:
     """Use PyTorch's own operator, wherever it has what the request asks for."""
+    if torch.compiler.is_exporting() and request.running is not None:
+        # An export follows PyTorch's rules, so that tools which switch its mode recognize it.
+        request = request._replace(running=request.running._replace(skip_nonfinite=False))
     if stock.can_call(request):
         return stock.call(_checked(request))
     return run(stock.forward if request.options.variation is None else composite.forward, request)

@@ -1,7 +1,7 @@
 """One call of a BatchNorm, as the layers hand it to `routes`."""
 
 from collections.abc import Hashable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from bnorm.call.step import Arrays
 from bnorm.definition.layout import Axis, channel_axes
 from bnorm.definition.operands import Inputs, Options, Running
-from bnorm.errors import BadShapeError, BadTypeError, BadValueError
+from bnorm.errors import BadShapeError, BadTypeError, BadValueError, UnsupportedError
 
 Value = TypeVar("Value")
 
@@ -37,6 +37,8 @@ class Request(NamedTuple):
     peers: Peers | None = None
     is_twin: bool = False  # The layer was PyTorch's, so the model may rely on PyTorch's strides.
     key: Key | None = None
+    # Compiled code finds out only when it runs whether it is a checkpoint's second forward.
+    updates_once: bool = False
 
     @property
     def needs_gradient(self) -> bool:
@@ -49,6 +51,13 @@ class Request(NamedTuple):
     @property
     def mask(self) -> Tensor | None:
         return None if self.options.variation is None else self.options.variation.mask
+
+
+def refuse_second_renorm() -> NoReturn:
+    raise UnsupportedError(
+        "renorm cannot run inside activation checkpointing, whose second forward would find other "
+        "running statistics than the first. Leave this layer out of the checkpoint"
+    )
 
 
 def number(value: Value) -> Value:

@@ -1,36 +1,101 @@
 """PyTorch's own operator, and the order of memory that it gives its result."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnorm.definition.operands import Inputs, Options
+from bnorm.definition.conventions import CONVENTIONS, check_momentum
+from bnorm.definition.operands import Inputs, Options, Running
 from bnorm.torch import internals
 from bnorm.torch.ops import composite
-from bnorm.torch.ops.request import Request
+from bnorm.torch.ops.composite import Maybe
+from bnorm.torch.ops.request import Request, number
 
 
 def can_call(request: Request) -> bool:
-    """Whether one call of `F.batch_norm` does all that is asked, the running update included."""
+    """Whether one call of `F.batch_norm` does what is asked, the running update included."""
     running = request.running
-    if request.options.axis != 1 or request.options.variation is not None:
+    if running is None:
+        return True
+    if request.options.variation is not None or running.factor is None or running.skip_nonfinite:
         return False
-    return running is None or (
-        running.rule.name == "torch" and running.factor is not None and not running.skip_nonfinite
-    )
+    return running.rule.unbiased or (running.mean is not None and torch.compiler.is_exporting())
+
+
+def _in_one_type(request: Request) -> Inputs:
+    """PyTorch wants parameters of the statistics' type, which bnorm's own layers keep wider."""
+    inputs = request.inputs
+    stored = inputs.mean if request.running is None else request.running.mean
+    if request.is_twin or stored is None or stored.dtype != torch.float32:
+        return inputs
+    weight, bias = (each if each is None else each.float() for each in (inputs.weight, inputs.bias))
+    return inputs._replace(weight=weight, bias=bias)
+
+
+def _train(x: Tensor, weight: Maybe, bias: Maybe, running: Running, eps: float) -> Tensor:
+    factor, var = running.factor or 0, running.var if running.rule.unbiased else running.var.clone()
+    z = F.batch_norm(x, running.mean, var, weight, bias, True, factor, eps)
+    if running.counter is not None:
+        running.counter.add_(1)
+    if not running.rule.unbiased:
+        # It added factor * n / (n - 1) of the variance, or nothing if a tool has changed its mode.
+        excess = (var - (1 - factor) * running.var) / (x.numel() // x.shape[1])
+        running.var.copy_(torch.where(var == running.var, var, var - excess))
+    return z
 
 
 def call(request: Request) -> Tensor:
     """Make the very call that a stock module makes."""
-    (x, weight, bias, mean, var, residual), running = request.inputs, request.running
-    eps = request.options.eps
-    if running is None:
-        z = F.batch_norm(x, mean, var, weight, bias, False, 0.0, eps)
+    (x, weight, bias, mean, var, residual), options = _in_one_type(request), request.options
+    axis = options.axis
+    assert isinstance(axis, int)
+    x = composite.masked(x, options)
+    x = x if axis == 1 else x.movedim(axis, 1)
+    if request.running is None:
+        z = F.batch_norm(x, mean, var, weight, bias, False, 0.0, options.eps)
     else:
-        z = F.batch_norm(x, running.mean, running.var, weight, bias, True, running.factor or 0, eps)
-        if running.counter is not None:
-            running.counter.add_(1)
-    return composite.finish(z, residual, request.options.activation)
+        z = _train(x, weight, bias, request.running, options.eps)
+    z = composite.masked(z if axis == 1 else z.movedim(1, axis), options)
+    return composite.finish_masked(z, residual, options)
+
+
+class Call(NamedTuple):
+    """The arguments of `F.batch_norm`."""
+
+    input: Tensor
+    running_mean: Maybe
+    running_var: Maybe
+    weight: Maybe = None
+    bias: Maybe = None
+    training: bool = False
+    momentum: float | None = 0.1
+    eps: float = 1e-5
+
+    def as_request(self) -> Request:
+        inputs, running = Inputs(self.input, self.weight, self.bias), None
+        mean, var = self.running_mean, self.running_var
+        if not self.training:
+            inputs = inputs._replace(mean=mean, var=var)
+        elif mean is None and var is None:
+            running = Running(CONVENTIONS["torch"])
+        else:
+            momentum = number(self.momentum)
+            momentum = momentum if type(momentum) is float else check_momentum(momentum)
+            running = Running(CONVENTIONS["torch"], mean, var, None, momentum)
+        return Request(inputs, Options(1, number(self.eps)), running, is_twin=True)
+
+
+def recognize(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+    """Return the arguments, if a function mode has been shown a call of PyTorch's BatchNorm."""
+    if function is F.batch_norm:
+        return Call(*args, **kwargs)
+    if function is torch.batch_norm and len(args) == 9:
+        x, weight, bias, mean, var, training, momentum, eps, _ = args
+        return Call(x, mean, var, weight, bias, training, momentum, eps)
+    return None
 
 
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,11 @@ from torch.nn.utils import parametrize
 from bnorm.torch import internals
 from bnorm.torch.fusion import spellings
 from bnorm.torch.layers import frozen, takeover, trial
-from bnorm.torch.layers.base import STOCK, Base
+from bnorm.torch.layers.base import STOCK
+from bnorm.torch.layers.options import WithOptions
+from bnorm.torch.layers.reverted import REVERTED
+from bnorm.torch.tools import bytecode
+from bnorm.torch.tools.paths import Method, Paths, Site
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LINEAR = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED, nn.Linear)
@@ -46,7 +51,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._model, self._running = model, [model]
         self._has_hooks = {m for m in model.modules() if internals.has_forward_hooks(m)}
-        self.masked: set[nn.Module] = set()
+        self._sites = collections.defaultdict[nn.Module, set[Site]](set)
         self._calls = collections.Counter[nn.Module]()
         self._outputs: dict[int, _Output] = {}
         self._given: dict[nn.Module, tuple[_Output | None, int]] = {}
@@ -78,12 +83,24 @@ class Watch(torch.overrides.TorchFunctionMode):
                     self._owners[self._storage(value)].add(user)
         return func(*args, **(kwargs or {}))
 
+    def _caller(self) -> Site:
+        """Return the instruction that called the module whose hook is running."""
+        frame: Any = inspect.currentframe()
+        while frame.f_globals.get("__name__") in (__name__, nn.Module.__module__):
+            frame = frame.f_back
+        code = bytecode.code_of(frame.f_code)
+        owner = frame.f_locals.get(bytecode.name_of_self(frame.f_code))
+        return Site(
+            Method(owner if isinstance(owner, nn.Module) else self._running[-1], code),
+            code.call_at(frame.f_lasti),
+        )
+
     def _enter(self, module: nn.Module, args: Any, keywords: Any) -> None:
         self._steps[self._running[-1]].append(module)
+        if module is not self._model:
+            self._sites[module].add(self._caller())
         self._running.append(module)
         self._calls[module] += 1
-        if keywords.get("mask") is not None:
-            self.masked.add(module)
         given = [each for each in (*args, *keywords.values()) if each is not None]
         self._given[module] = self._output(given[0]) if given else None, len(given)
 
@@ -117,7 +134,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         return any(self._owners.get(self._storage(each), set()) - {module} for each in own)
 
     def _against_layer(self, norm: Any, output: _Output) -> str | None:
-        layer, axis = output.maker, norm.axis if isinstance(norm, Base) else 1
+        layer, axis = output.maker, norm.axis if isinstance(norm, WithOptions) else 1
         name, base = type(layer).__name__, next(kind for kind in _LINEAR if isinstance(layer, kind))
         weight: Any = layer.weight
         if parametrize.is_parametrized(layer) or type(weight) is not nn.Parameter:
@@ -145,8 +162,8 @@ class Watch(torch.overrides.TorchFunctionMode):
         """Return eps and the children that follow, if its forward is no more than that."""
         if "forward" in vars(norm):
             return None
-        if isinstance(norm, Base):
-            return (norm.eps, []) if type(norm) in STOCK else None
+        if isinstance(norm, WithOptions):
+            return (norm.eps, []) if type(norm) in {*STOCK, *REVERTED.values()} else None
         if frozen.looks_frozen(norm):
             case = trial.Case(output.rank, torch.float32, needs_gradient=False)
             found = trial.find(norm, type(norm), case)
@@ -155,7 +172,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         is_formula = first is F.batch_norm and all(isinstance(c, nn.Module) for c in children)
         return (norm.eps, children) if is_formula else None
 
-    def pair(self, norm: Any) -> Pair | str:
+    def pair(self, norm: Any, paths: Paths) -> Pair | str:
         """Return the layer that `norm` folds into, or the reason why it cannot fold."""
         output, arguments = self._given.get(norm, (None, 0))
         if self._calls[norm] != 1:
@@ -171,11 +188,10 @@ class Watch(torch.overrides.TorchFunctionMode):
         if reason := self._against_layer(norm, output):
             return reason
         formula = self._formula(norm, output)
-        return (
-            "it is a subclass that adds behaviour"
-            if formula is None
-            else Pair(output.maker, *formula)
-        )
+        if formula is None:
+            return "it is a subclass that adds behaviour"
+        return paths.obstacle(output.maker, norm) or Pair(output.maker, *formula)
 
     def pairs(self) -> dict[nn.Module, Pair | str]:
-        return {m: self.pair(m) for m in self._model.modules() if takeover.is_layer(m)}
+        paths = Paths(self._model, self._sites)
+        return {m: self.pair(m, paths) for m in self._model.modules() if takeover.is_layer(m)}

@@ -7,6 +7,7 @@ from torch import nn
 from bnorm.definition import activations, conventions
 from bnorm.errors import BadTypeError, BadValueError
 from bnorm.layer import BatchNorm
+from bnorm.torch.layers import reverted
 
 _BY_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
@@ -21,7 +22,8 @@ def from_layer(layer: BatchNorm, rank: int) -> nn.Module:
     """A stock PyTorch module with the layer's outputs, for channels-first input of that rank.
 
     A fixed or missing gamma is written as ones, which do not train. The module is in the layer's
-    mode. With an activation, or values for each activation, it is a `Sequential`.
+    mode. With an activation, or values for each activation, it is a `Sequential`. With
+    `use_global_stats`, `ghost` or `renorm`, it is a subclass of PyTorch's that keeps those.
     """
     if not isinstance(layer, BatchNorm):
         raise BadTypeError(f"layer is of type {type(layer).__name__}; pass a bnorm.BatchNorm")
@@ -32,7 +34,10 @@ def from_layer(layer: BatchNorm, rank: int) -> nn.Module:
         raise BadValueError(f"rank is {rank}; use {len(shape) + 1} to {len(shape) + 4}")
 
     given = {"weight": None if layer.fix_gamma else layer.weight, "bias": layer.bias}
-    is_double = any(str(a.dtype).endswith("float64") for a in given.values() if a is not None)
+    given["running_mean"], given["running_var"] = layer._newest
+    is_double = any(
+        str(a.dtype).endswith("float64") for a in (layer.weight, layer.bias) if a is not None
+    )
     momentum = conventions.named("torch").translate(
         layer.momentum, conventions.named(layer.convention)
     )
@@ -45,13 +50,16 @@ def from_layer(layer: BatchNorm, rank: int) -> nn.Module:
     )
     with torch.no_grad():
         for name in "weight", "bias", "running_mean", "running_var":
-            target, values = getattr(norm, name), given.get(name, getattr(layer, name))
+            target, values = getattr(norm, name), given[name]
             if values is not None:
                 values = values if torch.is_tensor(values) else torch.tensor(np.float64(values))
                 target.copy_(values.reshape(-1))
-            if name in given and target is not None:
+            if isinstance(target, nn.Parameter):
                 target.requires_grad_(values is not None and not layer.lock_gamma_beta)
         getattr(norm, "num_batches_tracked").fill_(layer.num_batches_tracked)  # noqa: B009
+
+    kept = {"frozen": layer.use_global_stats, "ghost": layer.ghost, "renorm": layer.renorm}
+    reverted.give_options(norm, {name: value for name, value in kept.items() if value})
 
     parts: list[nn.Module] = [norm]
     if len(shape) > 1:
@@ -59,4 +67,4 @@ def from_layer(layer: BatchNorm, rank: int) -> nn.Module:
     if (activation := activations.parse(layer.activation)) is not None:
         parts.append(as_module(activation))
     module = norm if len(parts) == 1 else nn.Sequential(*parts)
-    return module.train(bool(layer.training) and not layer.use_global_stats)
+    return module.train(bool(layer.training))

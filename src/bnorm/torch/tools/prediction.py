@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from bnorm.torch import internals, randomness
 from bnorm.torch.fusion import records, spellings
-from bnorm.torch.layers.base import Base
+from bnorm.torch.layers.options import WithOptions
 from bnorm.torch.layers.takeover import is_layer
 
 
@@ -30,7 +30,9 @@ class _Tracer(fx.Tracer):
 
     def is_leaf_module(self, module: nn.Module, path: str) -> bool:
         if is_layer(module):
-            return isinstance(module, Base) or not isinstance(module, internals.BatchNormBase)
+            return isinstance(module, WithOptions) or not isinstance(
+                module, internals.BatchNormBase
+            )
         if any(map(is_layer, module.modules())):
             return False
         # One with no parameters may be an activation, whose function is what counts.
@@ -121,5 +123,6 @@ def predict(model: nn.Module) -> dict[str, Outcome]:
             if isinstance(module, internals.BatchNormBase):  # The trace knows no shapes.
                 internals.accept_any_rank(module)
                 vars(module).pop("_bnorm_group", None)
+                vars(module).pop("_bnorm_given", None)
         _visit(double, "", found)
     return found

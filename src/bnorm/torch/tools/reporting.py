@@ -7,7 +7,9 @@ from torch import nn
 from bnorm.definition import activations
 from bnorm.torch.layers import takeover
 from bnorm.torch.layers.base import OURS, Base
+from bnorm.torch.layers.classes import class_of
 from bnorm.torch.layers.common import Ours, modules_of
+from bnorm.torch.layers.reverted import Reverted
 from bnorm.torch.tools import prediction
 from bnorm.torch.tools.prediction import Outcome
 
@@ -44,7 +46,7 @@ class Report(list[Entry]):
 def _why_not_converted(module: nn.Module) -> str:
     if reason := vars(module).get("_bnorm_not_folded"):
         return f"it was not folded, as {reason}"
-    if type(module) in OURS:
+    if isinstance(module, Reverted) or class_of(module) in OURS:
         return takeover.obstacle(module) or "convert has not been called"
     taken_by_fuse = f"{type(module).__name__} is a subclass or a frozen layer, which fuse takes"
     return takeover.obstacle(module) or taken_by_fuse

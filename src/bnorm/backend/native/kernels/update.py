@@ -1,5 +1,6 @@
 """`running.updated` for each channel, and the count of updates."""
 
+from bnorm.backend.native.kernels.atomics import call_address, fetch_add, peek
 from bnorm.backend.native.kernels.memory import doubles, integers, read, write
 from bnorm.backend.native.kernels.pipeline import inline, jit
 from bnorm.backend.native.kernels.vectors import Job
@@ -18,8 +19,8 @@ def _new_values(job: Job, channel: int, factor: float) -> tuple[float, float]:
     return _updated(old_mean, old_var, mean, var, factor, job.correction)
 
 
-@jit
-def run(job: Job) -> None:
+@inline
+def _update(job: Job) -> None:
     counter = integers(job.counter)
     factor = 1 / (counter[0] + 1) if job.averages else job.factor
     for channel in range(job.channels if job.largest else 0):
@@ -32,3 +33,14 @@ def run(job: Job) -> None:
         write(job.var, job.running_format, channel, var)
     if job.counter:
         counter[0] += 1
+
+
+@jit
+def run(job: Job) -> None:
+    """Threads that call one layer at once take turns, so that no update is lost."""
+    turns = integers(job.lock)
+    mine = fetch_add(turns, 0, 1)
+    while peek(turns, 1) != mine:
+        call_address(job.relax, 0)
+    _update(job)
+    fetch_add(turns, 1, 1)

@@ -5,7 +5,15 @@ import triton.language as tl
 
 from bnorm.backend.triton.kernels.channels import SECTION, count_of, from_block
 from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, this_block, total
-from bnorm.backend.triton.kernels.tiles import advance, before_activation, begin, load, locate, put
+from bnorm.backend.triton.kernels.tiles import (
+    advance,
+    before_activation,
+    begin,
+    half_centred,
+    load,
+    locate,
+    put,
+)
 
 
 @triton.jit
@@ -59,7 +67,8 @@ def gradient_sums(
     stats += run * SECTION * channels
     affine, invstd, at_centre = from_block(stats, channels, channel)
     # Scaled, x less its centre is near 1, so its product with g stays in float32's range.
-    centre, unit = affine[0], invstd.to(tl.float32)[None, :]
+    start, _, _ = affine
+    unit = (2 * invstd).to(tl.float32)[None, :]
     first = tl.full((ROWS, COLUMNS), 0, tl.float32)
     second = first
     while tiles > 0:
@@ -71,7 +80,7 @@ def gradient_sums(
         if kept_g is not None:
             put(kept_g, index, mask, g, False)
         first = tl.where(counts, first + g, first)
-        second = tl.where(counts, tl.fma(g, (values - centre) * unit, second), second)
+        second = tl.where(counts, tl.fma(g, half_centred(values, start) * unit, second), second)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1
     of_g = total(first, PLANAR).to(tl.float64)
@@ -144,6 +153,7 @@ def input_gradient(
     )
     stats += run * SECTION * channels
     affine, invstd, at_centre = from_block(stats, channels, channel)
+    start, gain, _ = affine
     if sums is not None:
         sums += 2 * run * channels
         first, second = merge_sums(sums, tl.where(merges != 0, splits, 1), channels, channel)
@@ -158,7 +168,7 @@ def input_gradient(
             count = count_of(stats, truth, rows, inner, channels)
         else:
             count = tl.load(joined_count)
-        offset = ((first + at_centre * second) / count).to(tl.float32)[None, :]
+        offset = ((first + at_centre * second) / (2 * count)).to(tl.float32)[None, :]
         slope = (second / count * invstd).to(tl.float32)[None, :]
 
     while tiles > 0:
@@ -170,9 +180,10 @@ def input_gradient(
         if dresidual is not None:
             put(dresidual, index, mask, g, ADD_RESIDUAL)
         if dx is not None:
+            g *= 0.5
             if CENTRED:
-                g = g - offset - (values - affine[0]) * slope
-            g *= affine[1]
+                g = g - offset - half_centred(values, start) * slope
+            g *= gain
             put(dx, index, mask, g if truth is None else tl.where(counts, g, 0.0), ADD_X)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1

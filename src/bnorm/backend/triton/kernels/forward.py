@@ -15,7 +15,7 @@ from bnorm.backend.triton.kernels.channels import (
     read,
     stat,
 )
-from bnorm.backend.triton.kernels.running import follow, share_of
+from bnorm.backend.triton.kernels.running import update_if_last
 from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, this_block, total
 from bnorm.backend.triton.kernels.tiles import (
     advance,
@@ -36,8 +36,7 @@ def moment_sums(
     x: tl.tensor,
     truth: tl.tensor,
     partial: tl.tensor,
-    counter: tl.tensor,
-    has_counter: tl.tensor,
+    kind: tl.tensor,
     eps_is_tiny: tl.tensor,
     outer: tl.tensor,
     run_rows: tl.tensor,
@@ -52,13 +51,13 @@ def moment_sums(
 ) -> None:
     """The sums of d and d^2, where d is x less the channel's first value.
 
-    The counter moves here, so that every program of the next kernel may read it.
+    If there is an update, the row after those sums counts the next kernel's programs, from 0.
     """
     run, split, channel, tiles, start, start_column, steps, bounds = begin(
         outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
-    if (tl.program_id(0) == 0) & (has_counter != 0):
-        tl.store(counter, tl.load(counter) + 1)
+    if (tl.program_id(0) == 0) & (kind != 0):
+        tl.store(partial + 2 * splits * channels, 0.0)
 
     # Welford's update in each lane, whose mean is `pivot + mean`. The pivot takes all that it can
     # hold: alone, a float32 mean that drifts rounds the same way each time, and ended 1e-6 off.
@@ -150,8 +149,9 @@ def fill_stats(
     counter: tl.tensor,
     kind: tl.tensor,
     has_counter: tl.tensor,
-    share_bits: tl.tensor,
+    factor_bits: tl.tensor,
     unbiased: tl.tensor,
+    skips: tl.tensor,
     eps_bits: tl.tensor,
     outer: tl.tensor,
     run_rows: tl.tensor,
@@ -169,13 +169,23 @@ def fill_stats(
         origin = origin_of(x, truth, run * run_rows, end_row, inner, channels, channel)
         partial += 2 * run * splits * channels
         mean, var = _moments(origin, partial, splits, count, channels, channel)
-        if kind != 0:
-            buffers = running_mean, running_var, kind, unbiased
-            share = share_of(share_bits, counter, 0)
-            follow(buffers, mean, var, share, count, channels, channel, mask)
     else:
         mean, var = read(given_mean, channel, mask, 0.0), read(given_var, channel, mask, 1.0)
     completed(mean, var, weight, bias, renorm, eps_bits, stats, channels, channel, channels)
+    if given_mean is None:  # noqa: SIM102 - The first is known when it is compiled.
+        if kind != 0:
+            buffers = (
+                running_mean,
+                running_var,
+                counter,
+                kind,
+                has_counter,
+                factor_bits,
+                unbiased,
+                skips,
+            )
+            arrivals = partial + 2 * splits * channels
+            update_if_last(arrivals, tl.num_programs(0), stats, buffers, count, channels)
 
 
 @triton.jit
@@ -195,8 +205,9 @@ def apply(
     counter: tl.tensor,
     kind: tl.tensor,
     has_counter: tl.tensor,
-    share_bits: tl.tensor,
+    factor_bits: tl.tensor,
     unbiased: tl.tensor,
+    skips: tl.tensor,
     merges: tl.tensor,
     eps_bits: tl.tensor,
     parameter: tl.tensor,
@@ -228,10 +239,6 @@ def apply(
             load(x, channel * inner, exists),
         )
         mean, var = _moments(origin, partial, splits, count, channels, channel)
-        if (split == 0) & (kind != 0):
-            buffers = running_mean, running_var, kind, unbiased
-            share = share_of(share_bits, counter, 0)
-            follow(buffers, mean, var, share, count, channels, channel, exists)
         mean, invstd, scale, shift = completed(
             mean, var, weight, bias, None, eps_bits, stats, channels, channel, kept
         )
@@ -250,3 +257,19 @@ def apply(
         put(y, index, mask, z, False)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1
+
+    if given_mean is None:  # noqa: SIM102 - The first is known when it is compiled.
+        if (merges != 0) & (split == 0) & (kind != 0):
+            buffers = (
+                running_mean,
+                running_var,
+                counter,
+                kind,
+                has_counter,
+                factor_bits,
+                unbiased,
+                skips,
+            )
+            arrivals, groups = partial + 2 * splits * channels, tl.num_programs(0) // splits
+            values = count_of(stats, None, outer, inner, channels)
+            update_if_last(arrivals, groups, stats, buffers, values, channels)

@@ -55,31 +55,45 @@ def _move(
 
 
 @triton.jit
-def share_of(share_bits: tl.tensor, counter: tl.tensor, uncounted: tl.constexpr) -> tl.tensor:
-    """A negative share stands for a plain average."""
-    share = from_bits(share_bits)
-    if share < 0:
-        share = 1 / (tl.load(counter) + uncounted).to(tl.float64)
-    return share
+def _update(stats: tl.tensor, buffers: tl.tensor, count: tl.tensor, channels: tl.tensor) -> None:
+    """Update every channel in one program, since whether any is updated may depend on them all."""
+    running_mean, running_var, counter, kind, has_counter, factor_bits, unbiased, skips = buffers
+    factor = from_bits(factor_bits)
+    if factor < 0:  # That stands for a plain average.
+        factor = 1 / (tl.load(counter) + 1).to(tl.float64)
+    keep, corrected = 1 - factor, factor * (count / (count - unbiased))
+    tl.debug_barrier()  # Every thread has now read the counter, and written its part of `stats`.
+    # The first of two passes only looks.
+    is_allowed, turn = (kind != 0) & (count > unbiased), skips * -1
+    while is_allowed & (turn < 1):
+        start, spoilt = channels * 0, tl.full((_CHANNELS,), 0, tl.float64)
+        while start < channels:
+            channel = start + tl.arange(0, _CHANNELS)
+            mask, writes = channel < channels, channel < tl.where(turn == 0, channels, 0)
+            mean, var = stat(stats, MEAN, channels, channel), stat(stats, VAR, channels, channel)
+            mean = _move(running_mean, kind, channel, mask, keep, mean * factor, writes)
+            var = _move(running_var, kind, channel, mask, keep, var * corrected, writes)
+            spoilt += (mean - mean) + (var - var)  # It stays 0 while they are finite.
+            start += _CHANNELS
+        is_allowed = (turn == 0) | (tl.sum(spoilt, 0) == 0)
+        turn += 1
+    if is_allowed & (has_counter != 0):
+        tl.store(counter, tl.load(counter) + 1)
 
 
 @triton.jit
-def follow(
+def update_if_last(
+    arrivals: tl.tensor,
+    programs: tl.tensor,
+    stats: tl.tensor,
     buffers: tl.tensor,
-    mean: tl.tensor,
-    var: tl.tensor,
-    share: tl.tensor,
     count: tl.tensor,
     channels: tl.tensor,
-    channel: tl.tensor,
-    writes: tl.tensor,
-) -> tl.tensor:
-    """Returns 0 for each channel whose new values are finite, and NaN for the others."""
-    running_mean, running_var, kind, unbiased = buffers
-    mask, keep, var = channel < channels, 1 - share, var * (count / (count - unbiased))
-    mean = _move(running_mean, kind, channel, mask, keep, mean * share, writes)
-    var = _move(running_var, kind, channel, mask, keep, var * share, writes)
-    return (mean - mean) + (var - var)
+) -> None:
+    """Each of so many programs calls this once it has written its channels of `stats`."""
+    tl.debug_barrier()
+    if tl.atomic_add(arrivals, 1.0) + 1 == programs.to(tl.float64):
+        _update(stats, buffers, count, channels.to(tl.int64))
 
 
 @triton.jit
@@ -116,15 +130,15 @@ def follow_batch(
     counter: tl.tensor,
     kind: tl.tensor,
     has_counter: tl.tensor,
-    share_bits: tl.tensor,
+    factor_bits: tl.tensor,
     unbiased: tl.tensor,
-    skip_nonfinite: tl.tensor,
+    skips: tl.tensor,
     channels: tl.tensor,
     count: tl.tensor,
     ranks: tl.tensor,
     eps_bits: tl.tensor,
 ) -> None:
-    """The update alone, in one program, since whether it happens may depend on every channel.
+    """The update as a launch of its own, of one program.
 
     `gathered` holds each process's mean, variance and count, which then replace those of `stats`.
     """
@@ -145,19 +159,5 @@ def follow_batch(
             start += _CHANNELS
         tl.store(joined_count, count)
 
-    buffers, share = (running_mean, running_var, kind, unbiased), share_of(share_bits, counter, 1)
-    tl.debug_barrier()  # every thread has now read the counter, and written its part of `stats`
-    # The first of two passes only looks.
-    is_allowed, turn = (kind != 0) & (count > unbiased), skip_nonfinite * -1
-    while is_allowed & (turn < 1):
-        start, spoilt = channels * 0, tl.full((_CHANNELS,), 0, tl.float64)
-        while start < channels:
-            channel = start + lane
-            writes = channel < tl.where(turn == 0, channels, 0)
-            mean, var = stat(stats, MEAN, channels, channel), stat(stats, VAR, channels, channel)
-            spoilt += follow(buffers, mean, var, share, count, channels, channel, writes)
-            start += _CHANNELS
-        is_allowed = (turn == 0) | (tl.sum(spoilt, 0) == 0)
-        turn += 1
-    if is_allowed & (has_counter != 0):
-        tl.store(counter, tl.load(counter) + 1)
+    buffers = running_mean, running_var, counter, kind, has_counter, factor_bits, unbiased, skips
+    _update(stats, buffers, count, channels)

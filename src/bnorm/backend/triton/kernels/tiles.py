@@ -134,12 +134,17 @@ def put(
 
 
 @triton.jit
+def half_centred(x: tl.tensor, start: tl.tensor) -> tl.tensor:
+    return tl.fma(x, tl.full(x.shape, 0.5, tl.float32), tl.broadcast_to(start, x.shape))
+
+
+@triton.jit
 def before_activation(
     x: tl.tensor, affine: tl.tensor, residual: tl.tensor, index: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    centre, scale, shift = affine
-    d, scale = tl.broadcast(x - centre, scale)
-    z = tl.fma(d, scale, tl.broadcast_to(shift, d.shape))
+    start, gain, shift = affine
+    d, gain = tl.broadcast(half_centred(x, start), gain)
+    z = tl.fma(d, gain, tl.broadcast_to(shift, d.shape))
     if residual is not None:
         z += load(residual, index, mask)
     return z

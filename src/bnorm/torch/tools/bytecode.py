@@ -1,0 +1,197 @@
+"""What `paths` needs to know about one function's bytecode, in Python 3.11 and later."""
+
+import bisect
+import dis
+import functools
+from collections.abc import Collection, Iterator
+from types import CodeType
+from typing import NamedTuple
+
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_NUMBERS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+# These, and every load, compute nothing.
+_IDLE = ("NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "TO_BOOL")
+
+
+class Chain(NamedTuple):
+    """An expression such as `self.blocks[0].conv`, and what is done with its value."""
+
+    steps: tuple[str | int, ...]
+    call: int | None  # The instruction that calls it.
+    none_test: int | None  # The jump that is taken only if it is None.
+    use: str  # "slice" if a part of it is taken, and otherwise "value".
+
+
+def _variables(instruction: dis.Instruction, action: str) -> list[str]:
+    """Return the local variables that it loads or stores. One instruction can do two of these."""
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    words = instruction.opname.split("_")
+    if "FAST" not in words and "DEREF" not in words:
+        return []
+    actions = [word for word in words if word in ("LOAD", "STORE")]
+    return [name for name, word in zip(names, actions, strict=False) if word == action]
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+
+
+class Code:
+    def __init__(self, code: CodeType, self_name: str | None) -> None:
+        self._code, self.name = code, code.co_name
+        self._all = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        self._offsets = [each.offset for each in self._all]
+        inner = (each for each in code.co_consts if isinstance(each, CodeType))
+        self.closures = [_analysed(each, self_name) for each in inner]
+        self.chains = [
+            self._chain(index)
+            for index, each in enumerate(self._all)
+            if _variables(each, "LOAD")[-1:] == [self_name]
+            and self._all[index + 1].opname in _ATTRIBUTES
+        ]
+
+    def all_names(self) -> Iterator[str]:
+        yield from self._code.co_names
+        for inner in self.closures:
+            yield from inner.all_names()
+
+    def call_at(self, offset: int) -> int:
+        """Return the instruction of the call that a frame with this `f_lasti` is making."""
+        index = bisect.bisect_right(self._offsets, offset) - 1
+        return index + (self._all[index].opname == "PRECALL")
+
+    def is_return(self, index: int) -> bool:
+        return self._all[index].opname.startswith("RETURN")
+
+    def _target(self, index: int) -> int:
+        return bisect.bisect_left(self._offsets, self._all[index].argval)
+
+    def _call_of(self, index: int) -> int | None:
+        """Return the instruction that calls the value which this one leaves, if one does."""
+        # `depth` counts the values above it, of which one may be a call's slot for `self`.
+        last = self._all[index]
+        depth = int(last.opname == "LOAD_METHOD" or "NULL" in last.argrepr)
+        while self._all[index := index + 1].opname not in _ENDS:
+            each = self._all[index]
+            effect = dis.stack_effect(each.opcode, each.arg, jump=False)
+            if each.opname == "PRECALL":  # Python 3.11 counts the arguments here.
+                effect += dis.stack_effect(self._all[index + 1].opcode, each.arg)
+                index += 1
+            if self._all[index].opname in _CALLS and depth + effect <= 0:
+                arguments = each.arg if each.opname != "CALL_FUNCTION_EX" else 1 + (each.arg or 0)
+                return index if depth >= (arguments or 0) + (each.opname == "CALL_KW") else None
+            depth += effect
+            if depth <= 0 and each.opname not in _IDLE:  # Something else has taken it.
+                return None
+            if each.opname in _ALWAYS_JUMP:
+                index = max(index, self._target(index) - 1)
+        return None
+
+    def calls_of(self, name: str) -> Iterator[int]:
+        for index, each in enumerate(self._all):
+            is_named = each.argval == name and each.opname in (*_ATTRIBUTES, "LOAD_GLOBAL")
+            if is_named and (call := self._call_of(index)) is not None:
+                yield call
+
+    def _chain(self, index: int) -> Chain:
+        steps = list[str | int]()
+        while True:
+            first, second = self._all[index + 1], self._all[min(index + 2, len(self._all) - 1)]
+            if first.opname in _ATTRIBUTES:
+                steps.append(first.argval)
+                index += 1
+            elif first.opname in _NUMBERS and type(first.argval) is int and _is_subscript(second):
+                steps.append(first.argval)
+                index += 2
+            else:
+                break
+        jump = index + 1 + (first.opname == "TO_BOOL")
+        is_tested = self._all[jump].opname.endswith(("IF_NONE", "IF_FALSE"))
+        is_sliced = any(
+            "SLICE" in each.opname or isinstance(each.argval, slice)
+            for each in self._all[index + 1 : index + 8]
+        )
+        use = "slice" if is_sliced else "value"
+        return Chain(
+            tuple(steps),
+            None if is_tested else self._call_of(index),
+            jump if is_tested else None,
+            use,
+        )
+
+    def _after(self, index: int, untaken: Collection[int]) -> list[int]:
+        each = self._all[index]
+        if each.opname in _ENDS:
+            return []
+        if each.opname in _ALWAYS_JUMP:
+            return [self._target(index)]
+        is_branch = each.opcode in dis.hasjrel and index not in untaken
+        return [index + 1, self._target(index)] if is_branch else [index + 1]
+
+    def _is_read_from(self, index: int, variable: str, untaken: Collection[int]) -> bool:
+        waiting = [index]
+        for at in waiting:
+            each = self._all[at]
+            if variable in _variables(each, "STORE") or each.opname == "DELETE_FAST":
+                continue
+            if variable in _variables(each, "LOAD"):
+                return True
+            waiting += [each for each in self._after(at, untaken) if each not in waiting]
+        return False
+
+    def destination(self, call: int, untaken: Collection[int]) -> int | None:
+        """Return the call or the return that alone gets this call's result, and gets it at once.
+
+        The jumps `untaken` are known to fall through. A loop may go round, as one over layers does.
+        """
+        index, variable, loads = call, None, 0
+        for _ in self._all:
+            index = self._after(index, {index})[0]
+            each = self._all[index]
+            if each.opname in (*_CALLS, "RETURN_VALUE"):
+                break
+            if index == call + 1 and (stored := _variables(each, "STORE")):
+                variable = stored[0]
+            elif each.opname not in _IDLE:
+                # While the result waits in a variable, the next callable may be fetched.
+                is_fetching = (
+                    each.opname.startswith(("LOAD", "STORE_FAST"))
+                    or each.opname in (*_ALWAYS_JUMP, "FOR_ITER")
+                    or index in untaken
+                    or (_is_subscript(each) and not loads)
+                )
+                if variable is None or variable in _variables(each, "STORE") or not is_fetching:
+                    return None
+            loads += _variables(each, "LOAD").count(variable or "")
+        if variable is None or each.opname == "RETURN_VALUE":
+            return index if loads == (variable is not None) else None
+        is_read_later = variable in self._code.co_cellvars or self._is_read_from(
+            index + 1, variable, untaken
+        )
+        return index if loads == 1 and not is_read_later else None
+
+    def can_bypass(self, calls: Collection[int], end: int | None, untaken: Collection[int]) -> bool:
+        """Whether a path comes to `end`, or else to a return, without passing one of `calls`."""
+        waiting = [0]
+        for index in waiting:
+            if index in calls:
+                continue
+            if self.is_return(index) if end is None else index == end:
+                return True
+            waiting += [each for each in self._after(index, untaken) if each not in waiting]
+        return False
+
+
+_analysed = functools.cache(Code)  # Sites are compared by the identity of these.
+
+
+def name_of_self(code: CodeType) -> str | None:
+    """A method's first argument is its module, and a closure has that of its method."""
+    return "self" if "self" in code.co_freevars else next(iter(code.co_varnames), None)
+
+
+def code_of(code: CodeType) -> Code:
+    return _analysed(code, name_of_self(code))
