@@ -206,6 +206,15 @@ class ReadsTheWeight(Paths):
         return nn.functional.conv2d(x, self.conv.weight) if flag else self.norm(self.conv(x))
 
 
+def applied(x, layer):
+    return layer(x)
+
+
+class PassesItOn(Paths):
+    def forward(self, x, flag=False):
+        return applied(x, self.conv) if flag else self.norm(self.conv(x))
+
+
 class HasAHelper(Paths):
     def features(self, x):
         return self.conv(x)
@@ -281,6 +290,17 @@ class Optional(Paths):
         nn.init.zeros_(self.norm.weight)
 
 
+def padded(x, layer):
+    return nn.functional.pad(x, [layer.stride[0]] * 4)
+
+
+class Pads(Paths):
+    """As the MobileNets of transformers."""
+
+    def forward(self, x, flag=False):
+        return self.norm(self.conv(padded(x, self.conv)))
+
+
 class Twice(Paths):
     def forward(self, x, flag=False):
         if flag:
@@ -325,7 +345,7 @@ class Nested(Paths):
         return self.norm(self.conv(x))
 
 
-@pytest.mark.parametrize("kind", [Optional, Twice, Bottleneck, Loops, Nested])
+@pytest.mark.parametrize("kind", [Optional, Pads, Twice, Bottleneck, Loops, Nested])
 def test_a_pair_that_every_path_keeps_together_is_folded(kind):
     model = trained(kind())
     want = model(X, True)

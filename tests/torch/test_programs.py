@@ -111,6 +111,7 @@ ACTIVATIONS = [
     plain(lambda a, b: a.relu_()),
     plain(lambda a, b: F.silu(a, inplace=True)),
 ]
+DROPOUT = plain(lambda a, b: F.dropout(a, 0.3))
 OPERATIONS = [
     *ACTIVATIONS,
     *[norm, linear, plain(torch.add), plain(torch.Tensor.add_)] * 2,
@@ -120,7 +121,7 @@ OPERATIONS = [
     plain(lambda a, b: a.detach()),
     plain(lambda a, b: a.mul_(0.5)),
     plain(lambda a, b: a * b.tanh()),
-    plain(lambda a, b: F.dropout(a, 0.3)),
+    DROPOUT,
 ]
 
 
@@ -300,6 +301,8 @@ def check(seed, dtype, counts):
             steps[random.randrange(len(steps))] = draw_step(random)
         ending, before = random.choice(ENDINGS), copy.deepcopy(stock.state_dict())
         x, scoped = torch.randn(8, 3, dtype=dtype), cut(random, steps)
+        if ending is on_two_threads and scoped != steps and DROPOUT in [s.operation for s in steps]:
+            ending = on_another_thread  # PyTorch can deadlock if two checkpoints reseed at once.
         given = x, scoped, ending, seed + call
         with torch.set_grad_enabled(mode != "no_grad"):
             try:

@@ -22,7 +22,8 @@ class Chain(NamedTuple):
     steps: tuple[str | int, ...]
     call: int | None  # The instruction that calls it.
     none_test: int | None  # The jump that is taken only if it is None.
-    use: str  # "slice" if a part of it is taken, and otherwise "value".
+    is_sliced: bool
+    given_to: tuple[str, int] | None  # The global function that it is passed to, and its position.
 
 
 def _variables(instruction: dis.Instruction, action: str) -> list[str]:
@@ -52,6 +53,9 @@ class Code:
             if _variables(each, "LOAD")[-1:] == [self_name]
             and self._all[index + 1].opname in _ATTRIBUTES
         ]
+        loads = sum(_variables(each, "LOAD").count(self_name or "") for each in self._all)
+        # It is true if the code does nothing with the module but read attributes.
+        self.only_reads = loads == len(self.chains) and self_name not in code.co_cellvars
 
     def all_names(self) -> Iterator[str]:
         yield from self._code.co_names
@@ -96,8 +100,20 @@ class Code:
             if is_named and (call := self._call_of(index)) is not None:
                 yield call
 
+    def _given_to(self, start: int, end: int) -> tuple[str, int] | None:
+        """Return the function and the position, if these are one of several plain arguments."""
+        position = len(_variables(self._all[start], "LOAD")) - 1
+        for each in reversed(self._all[:start]):
+            if each.opname == "LOAD_GLOBAL" and "NULL" in each.argrepr:
+                break
+            if not each.opname.startswith("LOAD"):
+                return None
+            position += dis.stack_effect(each.opcode, each.arg)
+        after = next(one for one in self._all[end + 1 :] if not one.opname.startswith("LOAD"))
+        return (each.argval, position) if after.opname in ("PRECALL", "CALL") else None
+
     def _chain(self, index: int) -> Chain:
-        steps = list[str | int]()
+        steps, start = list[str | int](), index
         while True:
             first, second = self._all[index + 1], self._all[min(index + 2, len(self._all) - 1)]
             if first.opname in _ATTRIBUTES:
@@ -114,13 +130,8 @@ class Code:
             "SLICE" in each.opname or isinstance(each.argval, slice)
             for each in self._all[index + 1 : index + 8]
         )
-        use = "slice" if is_sliced else "value"
-        return Chain(
-            tuple(steps),
-            None if is_tested else self._call_of(index),
-            jump if is_tested else None,
-            use,
-        )
+        call, none_test = (None, jump) if is_tested else (self._call_of(index), None)
+        return Chain(tuple(steps), call, none_test, is_sliced, self._given_to(start, index))
 
     def _after(self, index: int, untaken: Collection[int]) -> list[int]:
         each = self._all[index]
@@ -195,3 +206,9 @@ def name_of_self(code: CodeType) -> str | None:
 
 def code_of(code: CodeType) -> Code:
     return _analysed(code, name_of_self(code))
+
+
+def attributes_read(code: CodeType, position: int) -> set[str] | None:
+    """Return the attributes that a function reads of one argument, or None if it does more."""
+    found = _analysed(code, code.co_varnames[position]) if position < code.co_argcount else None
+    return {str(chain.steps[0]) for chain in found.chains} if found and found.only_reads else None

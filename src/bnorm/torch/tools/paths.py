@@ -7,12 +7,13 @@ either. The layer's result may also be returned; whatever returns it is then che
 
 import collections
 import inspect
+import sys
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from bnorm.torch import internals
-from bnorm.torch.tools.bytecode import Code, code_of
+from bnorm.torch.tools.bytecode import Chain, Code, attributes_read, code_of
 
 _ON_ANOTHER_PATH = "on another path through the forward"
 _SEQUENTIAL = code_of(nn.Sequential.forward.__code__)
@@ -47,6 +48,19 @@ def _member(value: Any, step: str | int) -> object:
         value
     )
     return value[step] if is_listed else None
+
+
+def _uses(chain: Chain, owner: nn.Module) -> set[str]:
+    """Say what is done with a module that is not called: the attributes that are read, or more."""
+    if chain.is_sliced:
+        return {"slice", "value"}
+    name, position = chain.given_to or ("", 0)
+    if name == "isinstance":
+        return {"__class__"}
+    homes = (sys.modules.get(base.__module__) for base in type(owner).__mro__)
+    function = next((getattr(home, name) for home in homes if hasattr(home, name)), None)
+    read = attributes_read(function.__code__, position) if inspect.isfunction(function) else None
+    return {"value"} if read is None else read
 
 
 def _reachable(methods: dict[str, list[Code]]) -> list[str]:
@@ -91,7 +105,7 @@ class Paths:
             elif chain.none_test is not None and not rest:
                 self._none_tests[target, method].add(chain.none_test)
             elif in_forward and not _METADATA.intersection(rest[1:]):
-                self._reads[target].add(str(rest[0]) if rest else chain.use)
+                self._reads[target] |= {str(rest[0])} if rest else _uses(chain, owner)
 
     def _callers(self, method: Method) -> set[Site]:
         is_forward = method.code is _SEQUENTIAL or method.code.name == "forward"
@@ -132,7 +146,7 @@ class Paths:
         name = type(layer).__name__
         if self._reads[norm]:
             return f"it is read {_ON_ANOTHER_PATH}"
-        if self._reads[layer] & {"weight", "bias", "value"}:
+        if self._reads[layer] & {"weight", "bias", "forward", "value"}:
             return f"the {name} before it is used {_ON_ANOTHER_PATH}"
         if not self._always_feeds(layer, norm):
             return f"it and the {name} before it may be parted {_ON_ANOTHER_PATH}"
