@@ -18,6 +18,7 @@ import fake_cupy
 import hypothesis
 import numpy as np
 import pytest
+from rigs import SLOW_RIGS
 
 from bnorm.backend.cudnn import api as cudnn_api
 from bnorm.dispatch import cache, health, store
@@ -97,6 +98,7 @@ def pytest_runtest_setup(item):
         pytest.fail("the tests that need a GPU run with --gpu, and the others without", False)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The hard cases are for the types that a back end has. `test_ordinary` checks the refusals."""
 
@@ -108,6 +110,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not exists(item)])
     items[:] = filter(exists, items)
+    for item in items:
+        rig = getattr(getattr(item, "callspec", None), "params", {}).get("rig")
+        if rig in SLOW_RIGS and item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.sweep)
 
 
 @pytest.fixture

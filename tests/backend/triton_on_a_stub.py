@@ -194,7 +194,7 @@ def machine_code():
         assert kernel.asm["ptx"].count("atom.") <= (kernel.name in ("apply", "fill_stats"))
         # For sm_80, ptxas spills 8 bytes after the loop of `moment_sums`, to stay at 64 registers.
         code = main_loop_in(sass(kernel)) if kernel.name == "moment_sums" else sass(kernel)
-        assert not re.search(r"\b(LDL|STL)", code), kernel.name
+        assert not re.search(r"\b(LDL|STL)", code), (kernel.name, kernel.src.constants)
 
 
 def keep(*arguments, compile=triton.compile, **options):

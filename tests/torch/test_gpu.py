@@ -18,7 +18,6 @@ from bnorm.arrays.torch_tensors import TORCH
 from bnorm.backend.triton import grids
 from bnorm.call import stages, update
 from bnorm.dispatch import cache, choice, health
-from bnorm.torch import internals
 from bnorm.torch.ops import contest
 
 LAST = torch.channels_last
@@ -75,7 +74,8 @@ def test_the_running_update(device, monkeypatch, options, merges):
 
 @pytest.mark.parametrize(("dtype", "bad"), [(torch.float32, torch.inf), (torch.float16, 1e5)])
 def test_an_update_that_is_not_finite_is_skipped_whole(device, dtype, bad):
-    module = bt.BatchNorm1d(300, skip_nonfinite=True, device=device, dtype=dtype)
+    module = bt.convert(nn.BatchNorm1d(300, device=device, dtype=dtype))
+    module.skip_nonfinite = True
     before, x = copy.deepcopy(module.state_dict()), torch.randn(4, 300, device=device)
     x[0, 299] = bad
     module(x)
@@ -168,9 +168,9 @@ class Forks(nn.Module):
         return self.after(y)
 
 
-def test_an_activation_on_another_stream_is_not_fused(monkeypatch):
+def test_an_activation_on_another_stream_is_not_fused(monkeypatch, fresh):
     now = ["main"]
-    monkeypatch.setattr(internals, "current_stream", lambda x: now[-1])
+    monkeypatch.setattr(TORCH, "stream_getter", lambda device: lambda: now[-1])
 
     @contextlib.contextmanager
     def on_a_faked_stream():

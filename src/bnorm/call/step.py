@@ -178,7 +178,7 @@ class Step:
     def _new_backward(
         self, key: Hashable, tape: Tape, x: Array, dy: Array, wanted: Wanted
     ) -> Grads:
-        given = Upstream(x, dy, None, tape.stats, tape.workspace)
+        given = Upstream(x, dy, None, tape.stats, tape.workspace, mask=tape.mask)
         plan = run.plan_backward(tape, given, wanted)
         grads = run.write_gradients(plan, given)
         can_keep = self._is_kept and plan.direct and plan.lasts

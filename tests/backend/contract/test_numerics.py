@@ -54,6 +54,7 @@ def test_one_outlier(rig, random, layout, dtype, place):
     check(rig, random, x, layout)
 
 
+@pytest.mark.large
 def test_outliers_wherever_a_sample_might_be_taken(rig, random, layout):
     x = noise(random, (16, 3, 64, 64))
     flat = x.reshape(16, 3, -1)
@@ -72,16 +73,19 @@ def test_values_whose_squares_underflow(rig, random, layout):
     check(rig, random, noise(random, SHAPE) * np.float32(1e-25), layout, eps=1e-60)
 
 
+@pytest.mark.large
 def test_two_valued_data_whose_roundings_agree(rig, random, layout):
     check(rig, random, np.float32([0.1, 0.7])[(random.random((8, 5, 64, 64)) < 0.2) * 1], layout)
 
 
+@pytest.mark.large
 def test_a_very_long_channel(rig, random, layout):
     rows = int(min(2**24, rig.most_values // 2))
     x = random.random((rows, 2), np.float32) + 1
     check(rig, random, x if layout == "nhwc" else x.T[None], layout)
 
 
+@pytest.mark.large
 def test_half_precision_with_a_mean_in_dy(rig, random, layout):
     shape = (16, 3, 224, 224) if rig.most_values > 2**22 else (2, 3, 224, 224)
     x, dy = (random.random(shape, np.float32).astype(np.float16) for _ in range(2))

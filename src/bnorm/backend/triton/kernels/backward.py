@@ -168,8 +168,8 @@ def input_gradient(
             count = count_of(stats, truth, rows, inner, channels)
         else:
             count = tl.load(joined_count)
-        offset = ((first + at_centre * second) / (2 * count)).to(tl.float32)[None, :]
-        slope = (second / count * invstd).to(tl.float32)[None, :]
+        offset = ((first + at_centre * second) / count).to(tl.float32)[None, :]
+        slope = 2 * (second / count * invstd).to(tl.float32)[None, :]
 
     while tiles > 0:
         index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
@@ -180,10 +180,9 @@ def input_gradient(
         if dresidual is not None:
             put(dresidual, index, mask, g, ADD_RESIDUAL)
         if dx is not None:
-            g *= 0.5
             if CENTRED:
                 g = g - offset - half_centred(values, start) * slope
-            g *= gain
+            g = g * 0.5 * gain
             put(dx, index, mask, g if truth is None else tl.where(counts, g, 0.0), ADD_X)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1

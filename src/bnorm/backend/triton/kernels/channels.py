@@ -88,9 +88,9 @@ def as_affine(mean: tl.tensor, invstd: tl.tensor, weight: tl.tensor, bias: tl.te
 
     The centre, -2 * start, is the mean in float32. What that rounding lost goes into the shift.
     """
-    start, scale = (mean / -2).to(tl.float32), invstd * weight
+    start, scale = (mean * -0.5).to(tl.float32), invstd * weight
     shift = bias - (mean + 2 * start.to(tl.float64)) * scale
-    return start[None, :], (2 * scale).to(tl.float32)[None, :], shift.to(tl.float32)[None, :]
+    return start[None, :], 2 * scale.to(tl.float32)[None, :], shift.to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -98,5 +98,5 @@ def from_block(stats: tl.tensor, channels: tl.tensor, channel: tl.tensor) -> tl.
     """The affine map, invstd, and xhat at the map's centre."""
     mean, invstd = stat(stats, MEAN, channels, channel), stat(stats, INVSTD, channels, channel)
     weight, bias = stat(stats, WEIGHT, channels, channel), stat(stats, BIAS, channels, channel)
-    at_centre = (2 * (mean / 2).to(tl.float32).to(tl.float64) - mean) * invstd
+    at_centre = -(mean + 2 * (mean * -0.5).to(tl.float32).to(tl.float64)) * invstd
     return as_affine(mean, invstd, weight, bias), invstd, at_centre
