@@ -45,6 +45,7 @@ bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/allocators.py
 	$(BIN)/python benchmarks/operator_speed.py
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/safety.py
 	$(BIN)/python benchmarks/activations.py
 	$(BIN)/python benchmarks/variations.py
 	$(BIN)/python benchmarks/gpu_host.py
