@@ -19,6 +19,7 @@ class Case(NamedTuple):
 class Group(NamedTuple):
     title: str
     cases: list[Case]
+    is_small: bool = False  # Then the only peer is PyTorch's bare operator, and memory no floor.
 
 
 def _both(*shapes: tuple[int, ...], dtype: str = "float32") -> list[Case]:
@@ -48,6 +49,19 @@ UNTUNED = [
     Case((384, 6000)),
 ]
 
+# The channels of each distinct BatchNorm in MobileNetV2 and ResNet-50, by the side of its planes.
+_LAYERS = {
+    112: (16, 32, 64, 96),
+    56: (24, 64, 96, 128, 144, 256),
+    28: (32, 128, 144, 192, 256, 512),
+    14: (64, 96, 192, 256, 384, 512, 576, 1024),
+    7: (160, 320, 512, 576, 960, 1280, 2048),
+}
+SMALL = [
+    *_both(*((n, c, side, side) for n in (1, 2) for side, all_ in _LAYERS.items() for c in all_)),
+    *(Case((rows, columns)) for rows in (32, 64, 128, 256) for columns in (96, 256, 1024)),
+]
+
 
 def _standard(**changes: object) -> list[Case]:
     return [case._replace(**changes) for case in STANDARD]  # type: ignore[arg-type]
@@ -61,4 +75,8 @@ GROUPS = {
     "inference": Group("float32 inference", _standard(training=False)),
     "awkward": Group("awkward shapes, forward + backward", AWKWARD),
     "untuned": Group("shapes not tuned on, forward + backward", UNTUNED),
+    "small": Group("small tensors, forward + backward", SMALL, is_small=True),
+    "small-inference": Group(
+        "small tensors, inference", [case._replace(training=False) for case in SMALL], is_small=True
+    ),
 }

@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,14 @@ def passes(case: Case, nbytes: int) -> int:
     return (8 if looks_twice else 5) + 3 * case.fused
 
 
-def measure(case: Case, peers: list[str], rounds: int) -> dict[str, Any]:
+def copies_of(case: Case, x: torch.Tensor) -> dict[str, Callable[[], object]]:
+    source = x.movedim(1, -1) if case.channels_last else x
+    target = torch.empty_like(source)
+    ways = copiers(x.nbytes, torch.get_num_threads()) | {"PyTorch": lambda: target.copy_(source)}
+    return {f"copy: {name}": copy for name, copy in ways.items()}
+
+
+def measure(case: Case, peers: list[str], rounds: int, has_floor: bool) -> dict[str, Any]:
     data = sides.make_data(case)
     built = {"bnorm": sides.ours(case, data)} | {
         name: sides.PEERS[name](case, data) for name in peers
@@ -43,20 +51,17 @@ def measure(case: Case, peers: list[str], rounds: int) -> dict[str, Any]:
                 raise SystemExit(f"{name} is off by {error:.2g} on {case}")
     del expected
 
-    copies = copiers(data.x.nbytes, torch.get_num_threads())
-    source = data.x.movedim(1, -1) if case.channels_last else data.x
-    target = torch.empty_like(source)
-    copies["PyTorch"] = lambda: target.copy_(source)
-    timed = harness.medians(running | {f"copy: {name}": c for name, c in copies.items()}, rounds)
-    seconds = {name: timed[name] for name in running}
-    floor = min(timed[f"copy: {name}"] for name in copies) / 2 * passes(case, data.x.nbytes)
+    copies = copies_of(case, data.x) if has_floor else {}
+    taken = harness.rounds_of(running | copies, rounds)
+    seconds = {name: statistics.median(taken[name]) for name in running}
+    copying = max((harness.speedup(taken["bnorm"], taken[name]) for name in copies), default=None)
     fastest = min((name for name in seconds if name != "bnorm"), key=seconds.__getitem__)
     return {
         "case": str(case),
         "seconds": seconds,
         "fastest_peer": fastest,
-        "speedup": seconds[fastest] / seconds["bnorm"],
-        "of_floor": floor / seconds["bnorm"],
+        "speedup": harness.speedup(taken[fastest], taken["bnorm"]),
+        "of_floor": copying and passes(case, data.x.nbytes) / 2 / copying,
         "beyond_cache": data.x.nbytes > processor.last_cache(),
     }
 
@@ -74,7 +79,8 @@ def table(group: dict[str, Any]) -> str:
         times = [
             f"{row['seconds'][name] * 1e3:.3g}" if name in row["seconds"] else "" for name in names
         ]
-        lines.append([row["case"], *times, f"{row['speedup']:.2f}x", f"{row['of_floor']:.0%}"])
+        of_floor = f"{row['of_floor']:.0%}" if row["of_floor"] else ""
+        lines.append([row["case"], *times, f"{row['speedup']:.2f}x", of_floor])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + (
         f"\n\nGeometric mean {group['mean']:.2f}x, worst {group['worst']:.2f}x. "
         f"Against PyTorch alone: {group['mean_against_pytorch']:.2f}x.\n"
@@ -93,11 +99,12 @@ def main() -> None:
     peers = [name for name in sides.PEERS if name != "torch.compile" or not arguments.no_compile]
     groups = []
     for name in arguments.groups:
-        title, cases = GROUPS[name]
+        title, cases, is_small = GROUPS[name]
         shown = track(
             cases, title, console=Console(stderr=True), auto_refresh=False, transient=True
         )
-        rows = [measure(case, peers, arguments.rounds) for case in shown]
+        others = ["PyTorch"] if is_small else peers
+        rows = [measure(case, others, arguments.rounds, has_floor=not is_small) for case in shown]
         speedups = [row["speedup"] for row in rows]
         over_eager = [row["seconds"]["PyTorch"] / row["seconds"]["bnorm"] for row in rows]
         groups.append(

@@ -88,6 +88,8 @@ def _on_buffer(module: nn.Module, name: str, tensor: Tensor | None) -> None:
 def _on_module(parent: nn.Module, name: str, new: nn.Module | None) -> nn.Module | None:
     if torch.compiler.is_compiling() or new is None or isinstance(new, Ours | WithOptions):
         return None
+    if isinstance(parent, torch.jit.ScriptModule) or isinstance(new, torch.jit.ScriptModule):
+        return None
     old: Any = internals.children(parent).get(name)
     if isinstance(new, internals.BatchNormBase) and _options_of(old):
         has_no_tensors = not (old.affine or old.track_running_stats)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,14 +29,23 @@ def _with_own_tables(module: nn.Module) -> nn.Module:
     return other
 
 
+class _Snapshot(NamedTuple):
+    kind: type[nn.Module]
+    state: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_Snapshot":
+        return cls(type(module), _state_of(module))
+
+
 @contextlib.contextmanager
 def _undone_on_error(modules: list[nn.Module]) -> Iterator[None]:
     """No tensor is written in the block, so each module's class and tables are all its state."""
-    states, kinds = list(map(_state_of, modules)), list(map(type, modules))
+    snapshots = list(map(_Snapshot.of, modules))
     try:
         yield
     except BaseException:
-        for module, kind, state in zip(modules, kinds, states, strict=True):
+        for module, (kind, state) in zip(modules, snapshots, strict=True):
             module.__class__ = kind
             vars(module).clear()
             vars(module).update(state)
@@ -146,6 +155,12 @@ def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
     def call() -> list[Tensor]:
         return comparison.outputs_of(model, inputs, keywords)
 
+    # These are watched as their own classes, and get bnorm's back if they stay.
+    with_options = {
+        module: _Snapshot.of(module)
+        for module in modules
+        if isinstance(module, Ours) and not module._bnorm_can_revert()
+    }
     with _undone_on_error(modules), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for module in modules:
             if isinstance(module, Base):
@@ -178,6 +193,9 @@ def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
         if not is_same:
             raise Error("folding would change this model's outputs, so it is left as it was")
     for module in list(model.modules()):
-        if isinstance(module, Ours):
+        if module in with_options:
+            module.__class__, state = with_options[module]
+            vars(module).update(state | vars(module), _bnorm_record=None)
+        elif isinstance(module, Ours):
             module._bnorm_revert()
     return model
