@@ -64,7 +64,7 @@ def machine(*packages: str) -> dict[str, object]:
     return {
         "cpu": process.processor(),
         "features": processor.target().notable_features,
-        "caches": processor.cache_sizes(),
+        "caches": {level: cache.nbytes for level, cache in processor.caches().items()},
         "threads": process.default_threads(),
         "versions": {name: metadata.version(name) for name in ("bnorm", "numba", *packages)},
     }

@@ -7,7 +7,8 @@ import numpy as np
 from bnorm.arrays import GUARDED
 from bnorm.arrays.base import Array, Form
 from bnorm.arrays.changes import has_changed, stamp
-from bnorm.call import run, step
+from bnorm.call import run
+from bnorm.call import step as steps
 from bnorm.call.check import gradient_names, refuse_gradients
 from bnorm.definition import statistics, variations
 from bnorm.definition.activations import Spelled
@@ -24,10 +25,10 @@ class Saved:
     It refers to x, and to the residual if there was an activation, so leave those unchanged.
     """
 
-    __slots__ = ("_call", "_residual", "_stamps", "_tape", "_x")
+    __slots__ = ("_call", "_residual", "_stamps", "_step", "_tape", "_x")
 
-    def __init__(self, tape: run.Tape, x: Array, residual: Array) -> None:
-        self._tape, self._call, self._x = tape, tape.call, x
+    def __init__(self, tape: run.Tape, x: Array, residual: Array, step: steps.Step | None = None) -> None:
+        self._tape, self._call, self._x, self._step = tape, tape.call, x, step
         self._residual = None if residual is None or not tape.call.problem.activation else residual
         self._stamps = stamp(x), None if self._residual is None else stamp(residual)
 
@@ -92,9 +93,19 @@ def forward(
 
     Returns y, with the kind, dtype and memory order of x, and what `backward` needs.
     """
-    inputs = Inputs(x, weight, bias, mean, var, residual)
     if type(x) is not np.ndarray or residual is not None:
-        refuse_gradients(inputs)
+        refuse_gradients(x, weight, bias, residual)
+    if type(x) in GUARDED and out is residual is mask is ghost is None:
+        arrays = x, weight, bias, mean, var, None
+        # True equals 1, and is no axis.
+        conditions = "forward", axis, eps, activation, backend, type(axis), type(eps)
+        if step := steps.find(x, arrays, conditions):
+            y, tape = step.forward(x, arrays)
+        else:
+            options = Options(axis, eps, activation, backend)
+            step, y, tape = steps.first("forward", Inputs(*arrays), options, conditions)
+        return y, Saved(tape, x, None, step)
+    inputs = Inputs(x, weight, bias, mean, var, residual)
     variation = None if mask is None and ghost is None else variations.of(mask, ghost)
     y, tape = run.forward(inputs, Options(axis, eps, activation, backend, variation), out)
     return y, Saved(tape, x, residual)
@@ -116,14 +127,19 @@ def infer(
     backend: str | None = None,
 ) -> Array:
     """As `forward` with stored statistics, saving nothing. `out` may be x or the residual."""
-    inputs = Inputs(x, weight, bias, mean, var, residual)
     if type(x) is not np.ndarray or residual is not None:
-        refuse_gradients(inputs)
+        refuse_gradients(x, weight, bias, residual)
+    if type(x) in GUARDED and out is residual is mask is None:
+        arrays = x, weight, bias, mean, var, None
+        conditions = "infer", axis, eps, activation, backend, type(axis), type(eps)
+        if step := steps.find(x, arrays, conditions):
+            return step.infer(x, arrays)
+        options = Options(axis, eps, activation, backend)
+        _, y, _ = steps.first("infer", Inputs(*arrays), options, conditions)
+        return y
+    inputs = Inputs(x, weight, bias, mean, var, residual)
     variation = None if mask is None else variations.of(mask)
-    options = Options(axis, eps, activation, backend, variation)
-    if type(x) in GUARDED and out is None and residual is None and run.are_plain(options):
-        return step.infer(inputs, options)
-    return run.infer(inputs, options, out)
+    return run.infer(inputs, Options(axis, eps, activation, backend, variation), out)
 
 
 def backward(
@@ -156,5 +172,7 @@ def backward(
             None if needs is None else gradient_names(needs, "needs"),
             accumulate if type(accumulate) is bool else gradient_names(accumulate, "accumulate"),
         )
+    if saved._step is not None and out is None:
+        return Grads._make(saved._step.backward(saved._tape, saved._x, dy, None, wanted))
     targets = run.NO_GRADIENTS if out is None else out
     return run.backward(saved._tape, saved._x, dy, saved._residual, wanted, targets)

@@ -93,7 +93,7 @@ def test_against_the_oracle(
 
     with pytest.MonkeyPatch.context() as patch:
         if streams:
-            patch.setattr(processor, "last_cache", lambda: 0)
+            patch.setattr(processor, "last_cache", lambda threads: 0)
         cache.clear()
         with bnorm.config(threads=3):
             got = run(x, weight, bias, dy, options, Guarded(shift))

@@ -56,14 +56,18 @@ def guard(
     check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
     sizes, itemsizes = [t.nbytes for t in tensors], [t.itemsize for t in tensors]
 
+    def ends(offsets: list[Any]) -> list[int]:
+        return [*map(add, sizes, map(mul, offsets, itemsizes))]
+
+    usual_offsets = [*map(_offset, tensors)]
+    usual_ends = ends(usual_offsets)
+
     def holds(*others: torch.Tensor) -> bool:
         if not check(*others) or ask() != answer:
             return False
-        # A storage may have shrunk. Most tensors start where theirs does, and need no arithmetic.
-        if any(map(_offset, others)):
-            ends = map(add, sizes, map(mul, map(_offset, others), itemsizes))
-            return all(map(ge, map(_room, map(_storage, others)), ends))
-        return all(map(ge, map(_room, map(_storage, others)), sizes))
+        offsets = [*map(_offset, others)]
+        needed = usual_ends if offsets == usual_offsets else ends(offsets)
+        return all(map(ge, map(_room, map(_storage, others)), needed))  # A storage may have shrunk.
 
     return holds
 

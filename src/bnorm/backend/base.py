@@ -1,7 +1,7 @@
 """What a back end is: it loads, lists its objections to a problem, and prepares a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from bnorm.arrays.base import ITEMSIZES, Array, Library
@@ -124,6 +124,9 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         """A kernel for a problem that met no objection and is not empty."""
+
+    def compile_ahead(self, problems: Iterable[Problem]) -> None:  # noqa: B027
+        """Compile what such problems need at any shape, if doing so for all at once is quicker."""
 
     def prepare_update(
         self, problem: Problem, library: Library, running: Running, count: int

@@ -36,12 +36,11 @@ def check_eps(eps: object, frozen: bool) -> float:
     return value
 
 
-def refuse_gradients(inputs: Inputs) -> None:
+def refuse_gradients(x: Array, weight: Array, bias: Array, residual: Array) -> None:
     """Raise if autograd expects to go back through this call, which records no graph.
 
     A weight or a bias may be a parameter, since `backward` returns their gradients.
     """
-    x, weight, bias, _, _, residual = inputs
     is_attached = (
         getattr(x, "requires_grad", False)
         or getattr(residual, "requires_grad", False)

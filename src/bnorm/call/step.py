@@ -200,12 +200,11 @@ def find(x: Array, arrays: Arrays, conditions: Hashable) -> Step | None:
     return None
 
 
-def infer(inputs: Inputs, options: Options) -> Array:
-    """As `run.infer`, for a library with a guard. Describing five tensors is half a small call."""
-    arrays = inputs.x, inputs.weight, inputs.bias, inputs.mean, inputs.var, None
-    if (step := find(inputs.x, arrays, options)) is not None:
-        return step.infer(inputs.x, arrays)
-    step = Step(run.plan_forward("infer", inputs, options))
-    y, _ = step.compute(inputs)
-    step.keep(arrays, options, inputs, None)
-    return y
+def first(op: str, inputs: Inputs, options: Options, conditions: Hashable) -> tuple[Step, Array, Tape]:
+    """Run a call of the public functions, and keep its step for `find` under these conditions."""
+    step = Step(run.plan_forward(op, inputs, options))
+    y, tape = step.compute(inputs)
+    if run.are_plain(options):
+        arrays = inputs.x, inputs.weight, inputs.bias, inputs.mean, inputs.var, None
+        step.keep(arrays, conditions, inputs, None)
+    return step, y, tape

@@ -1,9 +1,11 @@
 """Run a function in a process of its own, where a hang or a crash cannot take the caller along."""
 
+import contextlib
 import os
 import pickle
-import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from subprocess import PIPE, CalledProcessError, Popen
 from typing import Any
 
 _CHILD = """
@@ -24,6 +26,35 @@ pickle.dump(outcome, sys.stdout.buffer)
 """
 
 
+@contextlib.contextmanager
+def started(
+    module: str, name: str, *arguments: object, room: int | None = None
+) -> Iterator[Callable[..., Any]]:
+    """Start the call, and yield a function that waits for its outcome, for so many seconds.
+
+    The process ends with the block. The function that it calls has `room` bytes to work in.
+    """
+    command, variables = [sys.executable, "-P", "-c", _CHILD], {"OPENBLAS_NUM_THREADS": "1"}
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=os.environ | variables) as child:
+
+        def outcome(seconds: float | None = None) -> Any:
+            printed, errors = child.communicate(timeout=seconds)
+            if child.returncode:
+                raise CalledProcessError(child.returncode, command, printed, errors)
+            if isinstance(result := pickle.loads(printed), Exception):
+                raise result
+            return result
+
+        try:
+            assert child.stdin is not None
+            with contextlib.suppress(BrokenPipeError):  # `outcome` says how it died.
+                child.stdin.write(pickle.dumps((sys.path, module, name, arguments, room)))
+                child.stdin.flush()
+            yield outcome
+        finally:
+            child.kill()
+
+
 def call(
     module: str,
     name: str,
@@ -31,19 +62,9 @@ def call(
     seconds: float | None = None,
     room: int | None = None,
 ) -> Any:
-    """Returns or raises as the function does, which has `room` bytes to work in.
+    """Return or raise as the function does.
 
     A crash or the end of its time is a `subprocess.SubprocessError`.
     """
-    child = subprocess.run(
-        [sys.executable, "-P", "-c", _CHILD],
-        input=pickle.dumps((sys.path, module, name, arguments, room)),
-        capture_output=True,
-        timeout=seconds,
-        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-        check=True,
-    )
-    outcome = pickle.loads(child.stdout)
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    with started(module, name, *arguments, room=room) as outcome:
+        return outcome(seconds)

@@ -5,29 +5,58 @@ import math
 import os
 import platform
 import threading
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from bnorm.host import openmp
 
 _PF_FORKNOEXEC = 0x40
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _read(path: str) -> str:
+def _read(path: str | Path) -> str:
     try:
         return Path(path).read_text()
     except OSError:
         return ""
 
 
+def _own_groups(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's control group and of those above it, in both versions."""
+    for line in _read(_OWN_GROUPS).splitlines():
+        _, controllers, name = line.split(":", maxsplit=2)
+        if not controllers or controller in controllers.split(","):
+            own = PurePosixPath(name.lstrip("/"))
+            yield from (_GROUPS / controllers / group for group in (own, *own.parents))
+
+
+def _quotas() -> Iterator[int]:
+    """Yield each limit on the processors' time, in whole processors."""
+    for group in _own_groups("cpu"):
+        files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        words = " ".join(_read(group / name) for name in files).split()
+        if len(words) == 2 and all(map(str.isdecimal, words)):
+            quota, period = map(int, words)
+            yield math.ceil(quota / period)
+
+
+def _processors() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    # Under OMP_PROC_BIND, OpenMP pins this thread to one of its places as it loads.
+    runtime = openmp.loaded()
+    if hasattr(runtime, "omp_get_proc_bind") and runtime.omp_get_proc_bind():
+        return max(count, runtime.omp_get_num_procs())
+    return count
+
+
 @functools.cache
 def default_threads() -> int:
     """The processors that this process may run on, capped by its quota and `OMP_NUM_THREADS`."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
-    quota = _read("/sys/fs/cgroup/cpu.max").split()
-    if len(quota) == 2 and quota[0].isdecimal():
-        limits.append(math.ceil(int(quota[0]) / int(quota[1])))
-    openmp = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if openmp.isdecimal():
-        limits.append(int(openmp))
+    limits = [_processors(), *_quotas()]
+    wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if wanted.isdecimal():
+        limits.append(int(wanted))
     return max(min(limits), 1)
 
 
@@ -50,8 +79,9 @@ def free_memory() -> int | None:
         for line in _read("/proc/meminfo").splitlines()
         if line.startswith("MemAvailable:")
     ]
-    if (container := _read("/sys/fs/cgroup/memory.max").strip()).isdecimal():
-        limits.append(int(container))
+    for group in _own_groups("memory"):
+        words = (_read(group / name).strip() for name in ("memory.max", "memory.limit_in_bytes"))
+        limits += [int(word) for word in words if word.isdecimal()]
     return min(limits, default=None)
 
 

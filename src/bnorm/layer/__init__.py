@@ -137,7 +137,7 @@ class BatchNorm(Layer):
         inputs = Inputs(x, None if self.fix_gamma else self.weight, self.bias, residual=residual)
         options = Options(self.axis, self.eps, self.activation, self.backend, variations.of(mask))
         step = steps.train if training and not self.use_global_stats else steps.use_stored
-        check.refuse_gradients(inputs)
+        check.refuse_gradients(inputs.x, inputs.weight, inputs.bias, inputs.residual)
         y, mean, var, last = step(self, inputs, options, out)
         steps.remember(self, last)
         return (y, mean, var) if return_stats else y

@@ -1,5 +1,7 @@
 """bnorm's own CPU kernels: Python, compiled by Numba to explicit vectors."""
 
+from collections.abc import Iterable
+
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support, UpdateKernel
 from bnorm.definition.operands import Running
@@ -11,10 +13,10 @@ class Native(Backend):
     support = Support(variations=True)
 
     def load(self) -> str:
-        from bnorm.backend.native import compiler
+        from bnorm.backend.native import building, compiler
 
         compiler.llvm.check_jit_execution()  # where that is denied, a call would crash
-        return f"kernels {compiler.SOURCE[:8]}, llvmlite {compiler.llvmlite.__version__}"
+        return f"kernels {building.SOURCE[:8]}, llvmlite {compiler.llvmlite.__version__}"
 
     def variants(self, problem: Problem) -> tuple[str, ...]:
         from bnorm.backend.native import scheduling
@@ -26,12 +28,17 @@ class Native(Backend):
 
         return launch.prepare(problem, library, variant)
 
+    def compile_ahead(self, problems: Iterable[Problem]) -> None:
+        from bnorm.backend.native import compiler, scheduling
+
+        compiler.load(spec for problem in problems for spec in scheduling.specs_of(problem).values())
+
     def prepare_update(
         self, problem: Problem, library: Library, running: Running, count: int
     ) -> UpdateKernel:
         from bnorm.backend.native import launch
 
-        return launch.prepare_update(problem.channels, library, running, count)
+        return launch.prepare_update(problem, library, running, count)
 
 
 BACKEND = Native()

@@ -1,4 +1,4 @@
-"""Compile a kernel once, keep its machine code on disk, and load it.
+"""Load kernels, from the machine code on disk or after compiling them.
 
 Numba's own disk cache misses edits to the modules that a kernel imports, can race between
 processes, and needs Numba to be imported. Object files named by a hash of all their source have
@@ -6,25 +6,24 @@ none of these faults.
 """
 
 import contextlib
-import gc
 import hashlib
 import os
 import threading
-from typing import Any
+from collections.abc import Iterable
+from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from bnorm import settings
-from bnorm.backend.native import processor, team
+from bnorm.backend.native import building, processor
 from bnorm.backend.native.job import ENTRY, Spec
-from bnorm.host import children, files, sources, stacks
+from bnorm.host import files
 
 _DIGEST = hashlib.sha256().digest_size
-_STACK_TO_COMPILE = 1 << 20
 
-_was_interrupted = False
-_loaded: dict[Spec, tuple[Any, llvm.ExecutionEngine]] = {}
+_addresses: dict[Spec, int] = {}
+_engines: list[llvm.ExecutionEngine] = []  # They own the code, for the life of the process.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of a compilation would find Numba's locks held for ever.
@@ -33,72 +32,50 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-# The folders that hold all the code which goes into a kernel.
-PACKAGES = "bnorm.backend.native", "bnorm.definition"
-SOURCE = sources.digest(*PACKAGES)
+def _identity(spec: Spec) -> bytes:
+    return repr((building.SOURCE, llvmlite.__version__, processor.target(), spec)).encode()
 
 
-def _machine() -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple, cpu, features = processor.target()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+def _path(spec: Spec) -> Path:
+    digest = hashlib.sha256(_identity(spec)).hexdigest()[:24]
+    return settings.cache_dir() / "kernels" / f"{spec.kernel}-{spec.dtype}-{digest}.bin"
 
 
-def _compile_here(spec: Spec, source: str) -> bytes:
-    # Numba makes millions of small objects, and collecting among them takes a sixth of the time.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        from bnorm.backend.native.kernels import entry
-
-        if sources.digest(*PACKAGES) != source:
-            raise RuntimeError("bnorm's source changed after it was imported; restart Python")
-        return entry.build(spec, _machine())
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-def _compile(spec: Spec) -> bytes:
-    """Numba does not recover from an interrupted import, so after one a new process does it."""
-    global _was_interrupted
-    settings.log.info("compiling %s", spec)
-    if not _was_interrupted and stacks.this.size >= _STACK_TO_COMPILE:
-        _was_interrupted = True
-        # An interrupt can come out of an import as an error of any kind.
-        with contextlib.suppress(Exception):
-            code = _compile_here(spec, SOURCE)
-            _was_interrupted = False
-            return code
-    return children.call(__name__, "_compile_here", spec, SOURCE)
-
-
-def _object_code(spec: Spec) -> bytes:
-    identity = repr((SOURCE, llvmlite.__version__, processor.target(), spec)).encode()
-    name = f"{spec.kernel}-{spec.dtype}-{hashlib.sha256(identity).hexdigest()[:24]}.bin"
-    path = settings.cache_dir() / "kernels" / name
+def stored(spec: Spec) -> bytes | None:
     with contextlib.suppress(OSError):
-        stored = files.read_trusted(path)
-        if hashlib.sha256(identity + stored[_DIGEST:]).digest() == stored[:_DIGEST]:
-            return stored[_DIGEST:]
+        content = files.read_trusted(_path(spec))
+        digest, code = content[:_DIGEST], content[_DIGEST:]
+        if hashlib.sha256(_identity(spec) + code).digest() == digest:
+            return code
+    return None
 
-    code = _compile(spec)
+
+def _store(spec: Spec, code: bytes) -> None:
     try:
-        files.write_trusted(path, hashlib.sha256(identity + code).digest() + code)
+        files.write_trusted(_path(spec), hashlib.sha256(_identity(spec) + code).digest() + code)
     except OSError as error:
         settings.log.info("the kernel was not stored, so it will be compiled again: %s", error)
-    return code
 
 
-def load(spec: Spec) -> Any:
-    """The kernel as a C function. It stays loaded for the life of the process."""
-    if spec not in _loaded:
+def _link(spec: Spec, code: bytes) -> None:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), building.machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    _addresses[spec] = engine.get_function_address(ENTRY)
+
+
+def load(specs: Iterable[Spec]) -> dict[Spec, int]:
+    """Return the address of each kernel. Those that must be compiled are, side by side."""
+    wanted = dict.fromkeys(specs)
+    if not wanted.keys() <= _addresses.keys():
         with _lock:
-            if spec not in _loaded:
-                code = _object_code(spec)
-                engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-                engine.finalize_object()
-                _loaded[spec] = team.Function(engine.get_function_address(ENTRY)), engine
-    return _loaded[spec][0]
+            for spec in wanted:
+                if spec not in _addresses and (code := stored(spec)):
+                    _link(spec, code)
+            missing = [spec for spec in wanted if spec not in _addresses]
+            with contextlib.closing(building.compile_all(missing)) as compiled:
+                for spec, code in compiled:
+                    _store(spec, code)
+                    _link(spec, code)
+    return {spec: _addresses[spec] for spec in wanted}

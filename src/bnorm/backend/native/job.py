@@ -18,9 +18,12 @@ STRIP = 4
 # float64 values that a thread has on its stack for the block of one group.
 LOCAL_BLOCK = 5 * MAX_WIDTH
 
+# The rows of a block. Each channel has two totals and a flag, and then two sums for each tile.
+TOTALS, DOUBTED, PARTS = 0, 2, 3
+
 ENTRY = "bnorm_kernel"
 
-# A kernel runs these in order. The odd ones run once per group, the even ones once per tile.
+# A call runs these in order. The even ones work on tiles, and the odd ones on channels.
 SUM, MERGE, SUM_AGAIN, MERGE_AGAIN, MAP = range(5)
 PHASES = 5
 # Threads share one cache line of counters for the team, and one for each seat in it.
@@ -44,6 +47,13 @@ class Tiling(NamedTuple):
     fold: int  # columns only: rows taken as one wide row
     piece: int  # planes only: values of one plane in a tile
     pieces: int
+    # For a team, the tiles may be cut in two more ways, neither of which changes a sum.
+    strip: int  # channels of a group that one task adds up
+    sweep_rows: int  # rows that one task writes
+
+    @property
+    def strips(self) -> int:
+        return -(-self.group // self.strip)
 
     @property
     def stride(self) -> int:
@@ -51,21 +61,33 @@ class Tiling(NamedTuple):
         return self.channels * self.inner * self.fold
 
     @property
+    def pitch(self) -> int:
+        """The length of a row of a block: the channels of a group, in whole vectors."""
+        return -(-self.group // LANES) * LANES
+
+    @property
     def block(self) -> int:
         """float64 values for one group's totals, its flags, and the two sums of each part."""
-        return self.group * (3 + 2 * self.parts)
+        return self.pitch * (PARTS + 2 * self.parts)
 
 
 class Schedule(NamedTuple):
     """The rest of what stays the same from call to call."""
 
+    is_backward: bool
+    is_varied: bool
     eps: float
     parameter: float  # the activation's
     values: float  # in a channel
     run_groups: int  # with a variation, `groups` counts those of every run
     run_rows: int
     mask_pitch: int  # bytes of the mask for each row
+    pitch: int
     block: int
+    strips: int
+    sweep_parts: int  # tasks that write one group
+    across: bool  # The tasks that write follow the rows, from one group to the next.
+    merged: int  # channels in one task of a merge
     seats: int  # shares into which each phase's work is dealt
     by_group: bool  # one thread takes a group through every phase
     first_phase: int
@@ -75,6 +97,8 @@ class Schedule(NamedTuple):
     sum_ahead: int  # how many values ahead to prefetch
     map_ahead: int
     frozen: bool
+    x_format: int
+    itemsize: int
     weight_format: int
     bias_format: int
     mean_format: int
@@ -83,14 +107,21 @@ class Schedule(NamedTuple):
     add_weight: bool
     add_bias: bool
     add_residual: bool
-    relax: int  # address of a C function that gives up the processor
+
+
+class Functions(NamedTuple):
+    """The addresses of the C functions that the core calls."""
+
+    rest: int  # It gives up the processor for some microseconds.
+    sums: int = 0
+    sweeps: int = 0
 
 
 class Update(NamedTuple):
     """The update of the running statistics, which are at the addresses `mean` and `var`."""
 
-    update: int = 0  # The address of its kernel, if a forward is to end by calling that.
-    lock: int = 0  # The address of two counters: the turns taken, and the turns finished.
+    # The address of two counters, of the turns taken and finished. It is 0 if nothing is updated.
+    lock: int = 0
     running_format: int = 0
     averages: bool = False  # The factor is that of a plain average, by the counter.
     factor: float = 0.0
@@ -106,10 +137,10 @@ ADDRESSES = (
     *("mask", "flags", "samples", "renorm"),  # Only a variation has these. See `masks`.
 )
 SAMPLES = 8  # from which a channel's mean is guessed
-_FIXED = Tiling._fields + Schedule._fields + Update._fields
+_FIXED = Tiling._fields + Schedule._fields + Functions._fields + Update._fields
 _REAL = ("eps", "parameter", "values", "factor", "correction", "largest")
 RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in _FIXED + ADDRESSES])
-# The team's scratch memory follows the record, a cache line apart: counters, and then shared sums.
+# The team's scratch memory starts at the last cache line before this: counters, then shared sums.
 SCRATCH_OFFSET = RECORD.itemsize + 8 * LINE
 
 _pack_fixed = struct.Struct("".join("d" if name in _REAL else "q" for name in _FIXED)).pack
@@ -132,11 +163,21 @@ def packer(
 class Spec(NamedTuple):
     """What is fixed at compile time. Shape and layout are not, so a new shape compiles nothing."""
 
-    # forward, apply (with given statistics), backward, copy or update
+    # "core" shares out the work and does all that is per channel, in float32 or float64. It calls
+    # the loops over a tile: "sums" and "sweeps", or "copy" in the place of the sweeps.
     kernel: str
-    dtype: str = "float64"
+    dtype: str
+    is_backward: bool = False
     activation: str | None = None
     residual: bool = False
     gated: bool = False  # Backward reads a gate in the residual's place.
-    varied: bool = False
     masked: bool = False
+
+    @property
+    def precision(self) -> str:
+        """The type in which the loops work."""
+        return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def core(self) -> "Spec":
+        return Spec("core", self.precision)

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.arrays.base import no_memory
@@ -15,7 +16,6 @@ from bnorm.definition.problem import Problem
 from bnorm.definition.running import correction
 from bnorm.definition.statistics import COUNT, SECTION
 
-_UPDATE = job.Spec("update")
 _NO_UPDATE = job.Update()
 _NO_VARIATION = (0, 0, 0, 0)
 _LARGEST = {
@@ -52,7 +52,6 @@ def _buffers_of(running: Running) -> set[str]:
 def _update_of(running: Running, count: int) -> job.Update:
     dtype = dtype_name(running.mean.dtype)
     return job.Update(
-        update=ctypes.cast(compiler.load(_UPDATE), ctypes.c_void_p).value or 0,
         lock=ctypes.addressof(_turns),
         running_format=job.FORMATS[dtype],
         averages=running.factor is None,
@@ -62,20 +61,28 @@ def _update_of(running: Running, count: int) -> job.Update:
     )
 
 
+def _functions(specs: Mapping[str, job.Spec]) -> tuple[Any, job.Functions]:
+    """Return the core as a C function, and the addresses of the functions that it calls."""
+    addresses = compiler.load(specs.values())
+    by_name = {name: addresses[spec] for name, spec in specs.items()}
+    return team.Function(by_name.pop("core")), job.Functions(team.rest_address(), **by_name)
+
+
 def prepare(problem: Problem, library: Library, variant: str, copy: bool = False) -> Kernel:
-    spec, tiling = scheduling.spec_of(problem), scheduling.tiling_of(problem)
+    tiling = scheduling.tiling_of(problem, variant)
     schedule = scheduling.schedule_of(problem, tiling, variant)
-    function = compiler.load(spec._replace(kernel="copy") if copy else spec)
+    copying = {"sweeps": job.Spec("copy", problem.dtype)} if copy else {}
+    core, functions = _functions(scheduling.specs_of(problem) | copying)
+    fixed = tiling._asdict() | schedule._asdict() | functions._asdict()
     at, host_at = library.raw_address, NUMPY.address
     flags = host_at(masks.FLAGS) if masks.is_by_row(tiling) and problem.masked else 0
     has_shared_sums = not schedule.by_group and schedule.first_phase == job.SUM
     scratch = job.LINE * (schedule.seats + 1) + has_shared_sums * tiling.groups * tiling.block
     # OpenMP ends the threads that a smaller team leaves out, so every call asks for the same team.
-    run = function if schedule.seats == 1 else team.runner(function, problem.threads)
+    threads = 1 if schedule.seats == 1 else problem.threads
 
     def bind(given: Collection[str], update: job.Update = _NO_UPDATE) -> Callable[..., None]:
-        pack = job.packer(tiling._asdict() | schedule._asdict() | update._asdict(), given, scratch)
-        return lambda *addresses: run(pack(*addresses))
+        return team.runner(core, job.packer(fixed | update._asdict(), given, scratch), threads)
 
     launch = bind(job.ADDRESSES)
 
@@ -144,14 +151,16 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
     )
 
 
-def prepare_update(channels: int, library: Library, running: Running, count: int) -> UpdateKernel:
-    function, fixed = compiler.load(_UPDATE), _update_of(running, count)._asdict()
-    fixed |= {"channels": channels, "relax": team.yield_address()}
-    pack = job.packer(fixed, {"stats", *_buffers_of(running)}, 0)
+def prepare_update(
+    problem: Problem, library: Library, running: Running, count: int
+) -> UpdateKernel:
+    core, functions = _functions({"core": job.Spec("core", problem.dtype).core})
+    fixed = _update_of(running, count)._asdict() | functions._asdict()
+    pack = job.packer(fixed | {"channels": problem.channels}, {"stats", *_buffers_of(running)}, 0)
 
     def update(stats: Array, running: Running) -> None:
         buffers = running.mean, running.var, running.counter
         addresses = (library.address(buffer) for buffer in buffers if buffer is not None)
-        function(pack(NUMPY.address(stats), *addresses))
+        core(pack(NUMPY.address(stats), *addresses))
 
     return update

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 # For systems that do not publish their cache sizes: a modest desktop processor.
-_ASSUMED_CACHES = {2: 1 << 20, 3: 16 << 20}
+_ASSUMED_CACHES = {2: (1 << 20, 1), 3: (16 << 20, 16)}
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _NOTABLE = ("sse2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512bw", "neon", "sve")
 
 
@@ -24,8 +25,16 @@ class Target(NamedTuple):
         return [feature for feature in _NOTABLE if self.has(feature)]
 
     @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def converts_float16(self) -> bool:
-        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+        return self.has("f16c") or self.is_arm
 
 
 @functools.cache
@@ -43,20 +52,27 @@ def target() -> Target:
     return Target(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), features)
 
 
+class Cache(NamedTuple):
+    nbytes: int
+    sharers: int  # the processors that share one
+
+
 @functools.cache
-def cache_sizes() -> dict[int, int]:
-    """Bytes of cache at each level, as the first core sees them."""
-    sizes = {}
-    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+def caches() -> dict[int, Cache]:
+    """Return each level of cache beyond the first, as the first core sees it."""
+    found = {}
+    for index in _CACHES.glob("index*"):
         try:
             level, size = int((index / "level").read_text()), (index / "size").read_text()
+            sharers = int((index / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
         except (OSError, ValueError):
             continue
         if level > 1 and (match := re.match(r"([1-9]\d*)([KM])", size)):
-            sizes[level] = int(match[1]) << (10 if match[2] == "K" else 20)
-    return sizes or _ASSUMED_CACHES
+            found[level] = Cache(int(match[1]) << (10 if match[2] == "K" else 20), max(sharers, 1))
+    return found or {level: Cache(*cache) for level, cache in _ASSUMED_CACHES.items()}
 
 
-def last_cache() -> int:
-    sizes = cache_sizes()
-    return sizes[max(sizes)]
+def last_cache(threads: int = 1) -> int:
+    """Return the bytes of last-level cache that a team has. A large processor has several."""
+    nbytes, sharers = caches()[max(caches())]
+    return nbytes * -(-min(threads, os.cpu_count() or 1) // sharers)

@@ -2,14 +2,15 @@
 
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.backend.base import DEFAULT
-from bnorm.backend.native import job, masks, processor, team
-from bnorm.backend.native.tiling import tile, tile_in_order, tile_run
+from bnorm.backend.native import job, masks, processor
+from bnorm.backend.native.tiling import SMALLEST_TILE, for_team, shares_rows, tile, tile_in_order, tile_run
 from bnorm.definition.problem import Problem, thread_count
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
-# Waking a thread takes some microseconds, in which one thread gets through this much.
-BYTES_PER_THREAD = 1 << 16
+# A task of a merge has at least so many sums of parts to add up, counting 16 for each channel's own
+# formulas. That takes about 1 us.
+FEWEST_MERGED = 1 << 11
 # How far ahead to prefetch, in bytes. Beyond the caches, leaving it out costs up to 30%.
 AHEAD = 2048
 # A share of the last cache. Of 32 MB, streaming can halve the speed with up to 16 MB of tensors,
@@ -17,23 +18,48 @@ AHEAD = 2048
 CROWDED = 0.55
 
 
-def spec_of(problem: Problem) -> job.Spec:
-    dtype, activation = problem.dtype, problem.activation_name
-    varied = problem.is_varied, problem.masked
-    if problem.op != "backward":
-        kernel = "apply" if problem.frozen else "forward"
-        return job.Spec(kernel, dtype, activation, problem.residual, False, *varied)
-    needs_residual = problem.residual and activation is not None
-    return job.Spec("backward", dtype, activation, needs_residual, problem.gated, *varied)
+def _reads_residual(problem: Problem) -> bool:
+    return problem.residual and (problem.op != "backward" or problem.activation is not None)
 
 
-def tiling_of(problem: Problem) -> job.Tiling:
-    itemsize = ITEMSIZES[problem.dtype]
+def specs_of(problem: Problem) -> dict[str, job.Spec]:
+    """Return the kernels that a problem needs at any shape, by their names in the job."""
+    is_backward, (first, last) = problem.op == "backward", _phases(problem)
+    sweeps = job.Spec(
+        "sweeps",
+        problem.dtype,
+        is_backward,
+        problem.activation_name,
+        _reads_residual(problem),
+        problem.gated,
+        problem.masked,
+    )
+    specs = {"core": sweeps.core}
+    if first == job.SUM:  # The moments of x do not depend on what follows the normalization.
+        sums = sweeps if is_backward else sweeps._replace(activation=None, residual=False)
+        specs["sums"] = sums._replace(kernel="sums")
+    if last == job.MAP:
+        specs["sweeps"] = sweeps
+    return specs
+
+
+def _seats(problem: Problem, variant: str) -> int:
+    most = 1 if variant == "one thread" else max(problem.size // SMALLEST_TILE, 1)
+    return min(problem.threads, most)
+
+
+def _threads_for_run(problem: Problem, variant: str) -> int:
+    return -(-_seats(problem, variant) // problem.runs)
+
+
+def tiling_of(problem: Problem, variant: str) -> job.Tiling:
+    itemsize, threads = ITEMSIZES[problem.dtype], _threads_for_run(problem, variant)
     if not problem.is_varied:
         first_phase, _ = _phases(problem)
         cut = tile if first_phase == job.SUM else tile_in_order
-        return cut(*problem.shape, itemsize)
+        return for_team(cut(*problem.shape, itemsize), threads)
     run = tile_run(problem.run_rows, problem.channels, problem.inner, itemsize, problem.masked)
+    run = for_team(run, threads)
     return run._replace(outer=problem.outer, groups=run.groups * problem.runs)
 
 
@@ -45,13 +71,13 @@ def _phases(problem: Problem) -> tuple[int, int]:
     return job.SUM if sums else job.MAP, job.MAP if maps else job.MERGE_AGAIN
 
 
-def _streams(problem: Problem, tiling: job.Tiling) -> bool:
+def _streams(problem: Problem, tiling: job.Tiling, seats: int) -> bool:
     """Streaming wins once the tensors of both directions together crowd the last cache.
 
     It loses several times over on short runs that end inside both a vector and a cache line.
     """
     tensors = (2 + problem.residual) * (1 if problem.op == "infer" else 2)
-    crowded = tensors * problem.nbytes >= CROWDED * processor.last_cache()
+    crowded = tensors * problem.nbytes >= CROWDED * processor.last_cache(seats)
     run = tiling.piece if tiling.planar else tiling.group * tiling.inner * tiling.fold
     step = tiling.inner if tiling.planar else tiling.stride
     itemsize = ITEMSIZES[problem.dtype]
@@ -59,20 +85,30 @@ def _streams(problem: Problem, tiling: job.Tiling) -> bool:
     return crowded and (run % unit == step % unit == 0 or run * itemsize >= 2048)
 
 
+def _merged(tiling: job.Tiling, seats: int) -> int:
+    """Return the channels in one task of a merge, in whole vectors."""
+    channels = max(tiling.groups * tiling.group // seats, FEWEST_MERGED // (tiling.parts + 16), 1)
+    return -(-channels // job.LANES) * job.LANES
+
+
 def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Schedule:
     itemsize = ITEMSIZES[problem.dtype]
-    most = min(problem.nbytes // BYTES_PER_THREAD, tiling.groups * tiling.parts)
-    seats = 1 if variant == "one thread" else max(min(problem.threads, most), 1)
     first, last = _phases(problem)
+    rows = problem.run_rows if problem.is_varied else tiling.outer
+    sweep_parts = -(-rows // tiling.sweep_rows) * tiling.pieces
+    sum_parts = tiling.strips * tiling.parts if first == job.SUM else 1
+    seats = min(_seats(problem, variant), tiling.groups * max(sum_parts, sweep_parts))
+    run = tiling._replace(groups=tiling.groups // problem.runs)
+    is_shared = shares_rows(run, _threads_for_run(problem, variant))
 
     # Taking a group through every phase finds it still in the cache for the second pass, but
     # there must be groups enough to keep the threads level.
     level = tiling.groups % seats == 0 or tiling.groups >= 8 * seats
     fits = tiling.block <= job.LOCAL_BLOCK
-    by_group = fits and (tiling.parts == 1 or (level and first == job.SUM))
+    by_group = fits and not is_shared and (tiling.parts == 1 or (level and first == job.SUM))
 
     stream = {"streaming stores": True, "cached stores": False}.get(
-        variant, _streams(problem, tiling)
+        variant, _streams(problem, tiling, seats)
     )
     near, stride = AHEAD // itemsize, tiling.stride
     if not tiling.planar:
@@ -86,23 +122,30 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         sum_ahead = stride if tiling.inner <= 16 * near and tiling.rows > 1 else 2 * near
         map_ahead = near if first == job.MAP else sum_ahead
         # Each thread would hold two groups of two tensors, and may count on half of the cache.
-        has_room = 8 * seats * (problem.nbytes // tiling.groups) <= processor.last_cache()
+        has_room = 8 * seats * (problem.nbytes // tiling.groups) <= processor.last_cache(seats)
         if stream and by_group and first == job.SUM and has_room:
             # Fetch the next group while this one is written, so memory works in both directions.
             map_ahead = tiling.group * tiling.inner
     tensors = {"x", "residual"}
     usual = problem.op != "backward" or (
-        problem.needs & tensors == (tensors if spec_of(problem).residual else {"x"})
+        problem.needs & tensors == (tensors if _reads_residual(problem) else {"x"})
         and not (problem.frozen or problem.accumulate & tensors)
     )
     return job.Schedule(
+        is_backward=problem.op == "backward",
+        is_varied=problem.is_varied,
         eps=problem.eps,
         parameter=problem.activation.parameter if problem.activation else 0.0,
         values=problem.count,
         run_groups=tiling.groups // problem.runs,
         run_rows=problem.run_rows,
         mask_pitch=masks.pitch(tiling),
+        pitch=tiling.pitch,
         block=tiling.block,
+        strips=tiling.strips,
+        sweep_parts=sweep_parts,
+        across=is_shared and problem.runs == 1,
+        merged=tiling.pitch if by_group else _merged(tiling, seats),
         seats=seats,
         by_group=by_group,
         first_phase=first,
@@ -112,6 +155,8 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         sum_ahead=sum_ahead,
         map_ahead=map_ahead,
         frozen=problem.frozen,
+        x_format=job.FORMATS[problem.dtype],
+        itemsize=itemsize,
         weight_format=job.FORMATS[problem.weight],
         bias_format=job.FORMATS[problem.bias],
         mean_format=job.FORMATS[problem.mean],
@@ -120,13 +165,12 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         add_weight="weight" in problem.accumulate,
         add_bias="bias" in problem.accumulate,
         add_residual="residual" in problem.accumulate,
-        relax=team.yield_address(),
     )
 
 
 def describe(tiling: job.Tiling, schedule: job.Schedule) -> str:
     return (
-        f"{'planes' if tiling.planar else 'columns'} in {tiling.groups} x {tiling.parts} tiles, "
+        f"{'planes' if tiling.planar else 'columns'} in {tiling.groups * tiling.strips} x {tiling.parts} tiles, "
         f"{'group by group' if schedule.by_group else 'stage by stage'}, "
         f"{thread_count(schedule.seats)}, "
         f"{'streaming' if schedule.stream else 'cached'} stores"

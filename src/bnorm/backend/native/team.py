@@ -5,6 +5,7 @@ would take the processors from any other pool. A pool of Python threads serves w
 OpenMP, and after a fork.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -15,35 +16,53 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from bnorm.host import process, stacks
+from bnorm.host import openmp, process, stacks
 
 Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+# It is called as fork(function, job, threads, 0), and returns when every thread has.
+Fork = Callable[[Any, bytes, int, int], None]
 
 
-def yield_address() -> int:
-    """A C function that lets another thread have this processor."""
-    if sys.platform == "win32":
+def rest_address() -> int:
+    """Return the address of a C function that gives up the processor for some microseconds."""
+    if sys.platform == "win32":  # Its shortest sleep is a millisecond or more.
         function = ctypes.windll.kernel32.SwitchToThread
     else:
-        function = ctypes.CDLL(None).sched_yield
+        function = ctypes.CDLL(None).usleep
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def _microsoft_fork(runtime: Any) -> Fork:
+    """PyTorch for Windows has Intel's runtime, with the entry points of Microsoft's compiler."""
+    set_threads, fork = runtime["_vcomp_set_num_threads"], runtime["_vcomp_fork"]
+    fork.argtypes, fork.restype = (ctypes.c_int, ctypes.c_int, Function, ctypes.c_char_p), None
+
+    def run(function: Any, job: bytes, threads: int, flags: int) -> None:
+        set_threads(threads)  # This holds for the next fork alone.
+        fork(1, 1, function, job)  # The team does run, and `function` takes one argument.
+
+    return run
+
+
 @functools.cache
-def _openmp() -> Callable[[Any, bytes, int, int], None] | None:
+def _fork(has_torch: bool) -> Fork | None:
+    """PyTorch may bring the only OpenMP, so the search is made again once it has been imported."""
     if stacks.of_openmp_threads() < stacks.FOR_KERNELS:
         return None
-    # A look-up through PyTorch's library finds the OpenMP that it uses, whatever its file name.
-    torch = getattr(sys.modules.get("torch._C"), "__file__", None)
-    for name in filter(None, (torch, "libgomp.so.1")):
-        try:
-            parallel = ctypes.CDLL(name).GOMP_parallel
-        except (OSError, AttributeError):
-            continue
-        parallel.argtypes = (Function, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
-        parallel.restype = None
-        return parallel
-    return None
+    runtime = openmp.loaded()
+    if runtime is None:
+        with contextlib.suppress(OSError):
+            runtime = ctypes.CDLL(openmp.SYSTEM)
+    if hasattr(runtime, "GOMP_parallel"):
+        fork = runtime.GOMP_parallel
+        fork.argtypes = (Function, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
+        fork.restype = None
+        return fork
+    return _microsoft_fork(runtime) if hasattr(runtime, "_vcomp_fork") else None
+
+
+def _openmp() -> Fork | None:
+    return _fork("torch._C" in sys.modules)
 
 
 class _Pool:
@@ -98,14 +117,17 @@ def kind() -> str:
     return "OpenMP" if process.openmp_is_safe and _openmp() else "Python threads"
 
 
-def runner(function: Any, threads: int) -> Callable[[bytes], None]:
-    """Return a function that runs one job on a team of so many threads."""
-    parallel = _openmp()
+def runner(function: Any, pack: Callable[..., bytes], threads: int) -> Callable[..., None]:
+    """Return a function that makes a job of its arguments, and runs it on so many threads."""
+    if threads == 1:
+        return lambda *addresses: function(pack(*addresses))
+    fork = _openmp()
 
-    def run(job: bytes) -> None:
-        if parallel and process.openmp_is_safe:  # A fork may come at any time.
-            parallel(function, job, threads, 0)
+    def run(*addresses: int) -> None:
+        # The process may fork, or import PyTorch, at any time.
+        if process.openmp_is_safe and (found := fork or _openmp()):
+            found(function, pack(*addresses), threads, 0)
         else:
-            _pool.run(function, job, threads)
+            _pool.run(function, pack(*addresses), threads)
 
     return run

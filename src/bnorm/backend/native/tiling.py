@@ -1,7 +1,8 @@
 """Cut a tensor into tiles.
 
-The cut fixes the order of every sum. It depends on the shape and the item size alone, which is
-why results are bit-identical at any thread count.
+The cut along a channel fixes the order of its sums. That cut depends on the shape and the item size
+alone, which is why results are bit-identical at any thread count. Which channels lie side by side
+in a tile changes no sum, and nor does the cut for writing, so `for_team` may choose those.
 """
 
 import math
@@ -13,6 +14,12 @@ from bnorm.backend.native.job import LANES, MAX_WIDTH, Tiling
 # Values in a tile, which is also the unit of work for a thread. On the standard suite, 2^15 and
 # 2^17 each win some cases, by about the noise between runs.
 TILE = 1 << 16
+# Waking a thread takes some microseconds, in which one thread gets through this many values.
+SMALLEST_TILE = 1 << 14
+# A small tensor is cut finer, though not below this, so that 1 MB gives work to eight threads.
+SMALL_TILE_BYTES, TILES_IN_SMALL = 1 << 17, 32
+# Columns in the narrowest strip. In float32 each row of it is then a run of eight cache lines.
+NARROWEST = 128
 # Short planes are cheaper side by side, as columns, if there are rows enough to repay a table with
 # an entry for each column. 7x7 planes break even at 8 rows and gain 40% at 32; 14x14 planes lose
 # 35% at 8 rows.
@@ -35,32 +42,72 @@ def tile_run(outer: int, channels: int, inner: int, itemsize: int, masked: bool)
     """It keeps the rows, of which the last run has fewer. A mask suits planes and single rows."""
     shortest_plane = LANES if masked else max(LANES, PLANE_PER_ROW * outer)
     if inner > WIDEST_COLUMNS or inner >= shortest_plane:
-        return _planes(outer, channels, inner)
+        return _planes(outer, channels, inner, itemsize)
     may_fold = not (masked and inner == 1 and channels >= 2 * LANES)
     return _columns(outer, channels, inner, itemsize, may_fold)
 
 
-def _planes(outer: int, channels: int, inner: int) -> Tiling:
+def _tile_size(values: int, itemsize: int) -> int:
+    return min(max(values // TILES_IN_SMALL, SMALL_TILE_BYTES // itemsize), TILE)
+
+
+def _planes(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
     count = outer * inner
-    size = max(TILE, _divide_up(count, MAX_PARTS // 2))
+    size = max(_tile_size(count * channels, itemsize), _divide_up(count, MAX_PARTS // 2))
     piece = _even_share(inner, size, LANES)
     pieces = _divide_up(inner, piece)
     rows = _even_share(outer, _divide_up(size, inner))
-    group = _even_share(channels, min(max(TILE // 4 // count, 1), MAX_WIDTH))
+    group = _even_share(channels, min(max(TILE // 2 // count, 1), MAX_WIDTH))
     parts = _divide_up(outer, rows) * pieces
     groups = _divide_up(channels, group)
-    return Tiling(outer, channels, inner, True, group, groups, parts, rows, 1, piece, pieces)
+    return Tiling(outer, channels, inner, True, group, groups, parts, rows, 1, piece, pieces, group, rows)
 
 
 def tile_in_order(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
     """For a kernel that sums nothing: no channel is read twice, so follow the order of memory."""
     tiling = tile(outer, channels, inner, itemsize)
-    if not tiling.planar or tiling.pieces > 1 or tiling.outer == 1:
+    if not tiling.planar or tiling.pieces > 1:
         return tiling
     group = _even_share(channels, min(max(TILE // inner, 1), MAX_WIDTH))
     rows = _even_share(outer, max(TILE // (group * inner), 1))
-    groups, parts = _divide_up(channels, group), _divide_up(outer, rows)
-    return tiling._replace(group=group, groups=groups, rows=rows, parts=parts)
+    parts = _divide_up(outer, rows)
+    return _in_groups_of(group, tiling._replace(rows=rows, parts=parts, sweep_rows=rows))
+
+
+def _in_groups_of(group: int, tiling: Tiling) -> Tiling:
+    return tiling._replace(group=group, groups=_divide_up(tiling.channels, group), strip=group)
+
+
+def _factor(tasks: int, threads: int) -> int:
+    """Return into how many each task must be cut, for the threads to get even shares."""
+    return min(threads // math.gcd(tasks, threads), _divide_up(4 * threads, tasks))
+
+
+def shares_rows(tiling: Tiling, threads: int) -> bool:
+    """Whether the columns are too few for each thread to take some groups of them for itself."""
+    return not tiling.planar and threads > 1 and tiling.groups < 4 * threads
+
+
+def for_team(tiling: Tiling, threads: int) -> Tiling:
+    """Cut the tiles further, where the threads would otherwise have too few or uneven shares."""
+    if tiling.planar:
+        step = threads // math.gcd(tiling.parts, threads)
+        groups = _round_up(tiling.groups, step) if tiling.groups < 4 * step else tiling.groups
+        return _in_groups_of(_divide_up(tiling.channels, groups), tiling)
+    if not shares_rows(tiling, threads):
+        return tiling
+
+    # Threads may read different columns of a row, but should not write them: each one's
+    # prefetcher runs on into the other's. On 128x1024 that made two threads 4x as slow as one.
+    strips = _factor(tiling.groups * tiling.parts, threads) if tiling.fold == 1 else 1
+    strip = max(_divide_up(tiling.group, strips), _divide_up(NARROWEST, tiling.inner))
+    sweeps = tiling.parts * _factor(tiling.parts, threads)
+    if tiling.groups > 1:  # Each task fills the table anew, so they are few.
+        sweeps = min(sweeps, 4 * threads)
+    return tiling._replace(
+        strip=min(_round_up(strip, LANES), tiling.group),
+        sweep_rows=_round_up(_divide_up(tiling.outer, sweeps), tiling.fold),
+    )
 
 
 def _columns(outer: int, channels: int, inner: int, itemsize: int, may_fold: bool) -> Tiling:
@@ -78,14 +125,15 @@ def _columns(outer: int, channels: int, inner: int, itemsize: int, may_fold: boo
         fold -= fold % step if fold > step else 0
 
     # Each part stores 16 bytes a channel: together at most 1% of the tensor, or 512 kB.
-    budget = max(outer * channels * inner * itemsize // 100, 1 << 19)
-    most_parts = min(max(budget // (16 * channels), 1), MAX_PARTS)
-    parts = _divide_up(outer, max(_divide_up(TILE, width), MIN_ROWS))
+    values = outer * channels * inner
+    budget = max(values * itemsize // 100, 1 << 19)
+    most_parts = min(max(budget // (16 * _round_up(channels, LANES)), 1), MAX_PARTS)
+    parts = _divide_up(outer, max(_divide_up(_tile_size(values, itemsize), width), MIN_ROWS))
     # Seven parts take two or four threads as long as eight do.
     parts = parts if parts < 3 else (parts + 2) // 4 * 4
     rows = _round_up(_divide_up(outer, min(parts, most_parts)), fold)
     parts = _divide_up(outer, rows)
-    return Tiling(outer, channels, inner, False, group, groups, parts, rows, fold, inner, 1)
+    return Tiling(outer, channels, inner, False, group, groups, parts, rows, fold, inner, 1, group, rows)
 
 
 def _whole_vectors(length: int) -> int:

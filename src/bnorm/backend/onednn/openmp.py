@@ -10,18 +10,13 @@ import sys
 from collections.abc import Iterator
 
 from bnorm.backend import loader
-from bnorm.host import process
-
-_ON_WINDOWS = ("libiomp5md.dll", "libomp140.x86_64.dll", "libomp.dll", "vcomp140.dll")
+from bnorm.host import openmp, process
 
 
 def runtimes(dnnl: ctypes.CDLL) -> list[ctypes.CDLL]:
     """The OpenMP that the library is linked to, or on Windows each one that it may be."""
-    if sys.platform == "win32":  # there a look-up does not reach a library's dependencies
-        handle_of = loader.declare(
-            ctypes.windll.kernel32, "GetModuleHandleW", ctypes.c_void_p, (ctypes.c_wchar_p,)
-        )
-        found = [ctypes.CDLL(name, handle=at) for name in _ON_WINDOWS if (at := handle_of(name))]
+    if sys.platform == "win32":
+        found = openmp.loaded_on_windows()
     else:
         found = [dnnl] if hasattr(dnnl, "omp_get_max_threads") else []
     if not found:

@@ -4,9 +4,16 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bnorm.backend.native.kernels.vectors import I64, Intrinsic, Pointer
+from bnorm.backend.native import processor
+from bnorm.backend.native.kernels.pipeline import jit
+from bnorm.backend.native.kernels.vectors import I32, I64, Intrinsic, Pointer, call
+
+# A pause takes 10 to 140 cycles, so these last about as long as another thread's tile: 70 us on Zen.
+_SPINS = 4000
+_MICROSECONDS_ASLEEP = 10
 
 
 @intrinsic
@@ -36,11 +43,36 @@ def fence(typing: Any) -> Intrinsic:
 
 
 @intrinsic
-def call_address(typing: Any, address: Any, argument: Any) -> Intrinsic:
-    """Call a C function with one argument of a pointer's size, which the function may ignore."""
+def pause(typing: Any) -> Intrinsic:
+    """Tell the processor that this thread is spinning, so that its sibling gets the core."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I64]).as_pointer()
-        builder.call(builder.inttoptr(args[0], kind), [args[1]])
+        if processor.target().is_x86:
+            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif processor.target().is_arm:  # Its `yield` takes no time on most cores, and `isb` does.
+            call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
-    return types.void(types.int64, types.int64), lower
+    return types.void(), lower
+
+
+@intrinsic
+def call_address(typing: Any, address: Any, arguments: Any) -> Intrinsic:
+    """Call a C function with a tuple of integers, which the function may ignore."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
+        builder.call(builder.inttoptr(args[0], kind), cgutils.unpack_tuple(builder, args[1]))
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), lower
+
+
+@jit
+def wait_for(counters: Pointer, index: int, least: int, rest: int) -> None:
+    """Spin, and then sleep between looks, since under a CPU quota spinning would use that up."""
+    spins = 0
+    while peek(counters, index) < least:
+        spins += 1
+        if spins < _SPINS:
+            pause()
+        else:
+            call_address(rest, (_MICROSECONDS_ASLEEP,))

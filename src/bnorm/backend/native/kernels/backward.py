@@ -7,85 +7,79 @@ With frozen statistics the last two terms of dx drop out. g needs the activation
 computed again with forward's own operations, so the two agree on which side of a kink it lies.
 """
 
-import math
-
-from bnorm.backend.native.job import MAP, Spec
+from bnorm.backend.native.job import LANES, MAP, Spec
 from bnorm.backend.native.kernels.activations import formula
-from bnorm.backend.native.kernels.forward import TINY, from_stats
-from bnorm.backend.native.kernels.memory import (
-    doubles,
-    load,
-    prefetch,
-    present,
-    read,
-    rounded,
-    write,
-)
-from bnorm.backend.native.kernels.phases import Recipe
+from bnorm.backend.native.kernels.channels import read, statistic, write
+from bnorm.backend.native.kernels.forward import TINY
+from bnorm.backend.native.kernels.loops import Recipe
+from bnorm.backend.native.kernels.memory import doubles, load, prefetch, present, rounded, zeros
 from bnorm.backend.native.kernels.pipeline import inline
-from bnorm.backend.native.kernels.scalars import finite, sqrt
 from bnorm.backend.native.kernels.sweeps import GENERAL, put
 from bnorm.backend.native.kernels.tiles import Tensors, selector
-from bnorm.backend.native.kernels.vectors import Job, Pointer, Vec, fma, like
+from bnorm.backend.native.kernels.vectors import (
+    Job,
+    Lanes,
+    Pointer,
+    Vec,
+    finite,
+    fma,
+    like,
+    magnitude,
+    sqrt,
+    where,
+)
 from bnorm.definition.statistics import INVSTD, MEAN, VAR
 
 # Beside 2^48 times a value, float64 moves in steps of a sixteenth of that value.
 _COARSE = 2.0**48
 
+# As in `forward`, the functions up to `recipe` work on the `n` channels from `c` on.
+
 
 @inline
-def _pivot(job: Job, x: Pointer, channel: int) -> float:
-    """The mean, rounded to a sixteenth of the deviation or so.
+def pivots(job: Job, table: Pointer, c: int, n: int) -> Vec:
+    """Return the mean, rounded to a sixteenth of the deviation or so.
 
     A pivot with all its bits would round every x - pivot in the same direction. When dy has a
     mean, that bias grows with the count, while dweight grows only with its square root.
     """
-    stats = doubles(job.stats)
-    mean = stats[MEAN * job.channels + channel]
-    coarse = _COARSE * sqrt(stats[VAR * job.channels + channel])
-    return rounded(x, (mean + coarse) - coarse if coarse < math.inf else mean)
+    mean, coarse = statistic(job, MEAN, c, n), _COARSE * sqrt(statistic(job, VAR, c, n))
+    return rounded(table, where(finite(coarse), (mean + coarse) - coarse, mean))
 
 
 @inline
-def _pivots(job: Job, x: Pointer, channel: int, totals: Pointer, again: bool) -> tuple[float, ...]:
-    start, gain, shift = from_stats(job, x, channel, totals, again)
-    return start, gain, shift, _pivot(job, x, channel)
+def doubts(job: Job, c: int, n: int, dbias: Vec, product: Vec) -> Lanes:
+    is_exactly_zero = (dbias == 0) | (statistic(job, VAR, c, n) == 0)
+    has_underflowed = (magnitude(product) < TINY) & ~is_exactly_zero
+    return has_underflowed | ~finite(dbias + product)
 
 
 @inline
-def _settle(job: Job, x: Pointer, channel: int, totals: Pointer, final: bool) -> bool:
-    stats, channels = doubles(job.stats), job.channels
-    dbias, product = totals[0], totals[job.group]
-    underflowed = abs(product) < TINY and dbias != 0 and stats[VAR * channels + channel] != 0
-    if not final and (underflowed or not finite(dbias + product)):
-        return False
-    centred = product - (stats[MEAN * channels + channel] - _pivot(job, x, channel)) * dbias
-    dweight = totals[job.group] = centred * stats[INVSTD * channels + channel]
+def settle(job: Job, table: Pointer, c: int, n: int, dbias: Vec, product: Vec) -> Vec:
+    """Write the parameters' gradients, and return the sum of g * xhat."""
+    centred = product - (statistic(job, MEAN, c, n) - pivots(job, table, c, n)) * dbias
+    dweight = found = centred * statistic(job, INVSTD, c, n)
     if job.add_weight:
-        dweight += read(job.weight, job.weight_format, channel, 0.0)
+        dweight += read(job.weight, job.weight_format, c, n, 0.0)
     if job.add_bias:
-        dbias += read(job.bias, job.bias_format, channel, 0.0)
-    write(job.weight, job.weight_format, channel, dweight)
-    write(job.bias, job.bias_format, channel, dbias)
-    return True
+        dbias += read(job.bias, job.bias_format, c, n, 0.0)
+    write(job.weight, job.weight_format, c, n, dweight)
+    write(job.bias, job.bias_format, c, n, dbias)
+    return found
 
 
 @inline
-def _coefficients(
-    job: Job, x: Pointer, channel: int, totals: Pointer, again: bool
-) -> tuple[float, ...]:
-    """Forward's three, and two more: dx = gain * (g / 2 + offset + (x / 2 + start) * slope)."""
-    start, gain, shift = from_stats(job, x, channel, totals, again)
-    stats, channels = doubles(job.stats), job.channels
-    mean_g = mean_g_xhat = 0.0
+def coefficients(job: Job, c: int, n: int, start: Vec, totals: Pointer) -> tuple[Vec, Vec]:
+    """Return (offset, slope), so that dx = gain * (g / 2 + offset + (x / 2 + start) * slope)."""
+    mean_g = mean_g_xhat = zeros(totals)
     if job.means:
         given = doubles(job.means)
-        mean_g, mean_g_xhat = given[channel], given[channels + channel]
+        mean_g, mean_g_xhat = load(given, c, n), load(given, job.channels + c, n)
     elif job.first_phase != MAP:
-        mean_g, mean_g_xhat = totals[0] / job.values, totals[job.group] / job.values
-    slope = -mean_g_xhat * stats[INVSTD * channels + channel]
-    offset = -(mean_g + (stats[MEAN * channels + channel] + 2 * start) * slope) / 2
-    return start, gain, shift, offset, slope
+        mean_g = load(totals, 0, LANES) / job.values
+        mean_g_xhat = load(totals, job.pitch, LANES) / job.values
+    slope = mean_g_xhat * -1 * statistic(job, INVSTD, c, n)
+    return (mean_g + (statistic(job, MEAN, c, n) + 2 * start) * slope) * -0.5, slope
 
 
 def recipe(spec: Spec) -> Recipe:
@@ -127,4 +121,4 @@ def recipe(spec: Spec) -> Recipe:
             centred = g * 0.5 if frozen else fma(fma(x, 0.5, start), slope, fma(g, 0.5, offset))
             put(t.out, i, n, only(t, i, centred * gain), t.add_out, mode)
 
-    return Recipe(fetch, _coefficients, write_gradients, _pivots, terms, _settle)
+    return Recipe(fetch, terms, write_gradients)

@@ -1,13 +1,15 @@
-"""Take a team of threads through the phases of a kernel.
+"""The core, which takes a team of threads through the phases of a call.
 
 Every thread runs the same function. The tasks of a phase are dealt into one share per seat; a
-thread works through its own share, then takes from the others. It waits only for tasks that
-another thread has already begun, so any number of threads, one included, finishes the job.
+thread works through its own share, then takes from the others. It waits only for the tasks of
+threads that have already come, so any number of threads, one included, finishes the job.
 """
 
 from bnorm.backend.native.job import LINE, LOCAL_BLOCK, MAP, MERGE, PHASES, SCRATCH_OFFSET
-from bnorm.backend.native.kernels.atomics import call_address, fence, fetch_add, peek
+from bnorm.backend.native.kernels import update
+from bnorm.backend.native.kernels.atomics import fence, fetch_add, peek, wait_for
 from bnorm.backend.native.kernels.memory import (
+    CACHE_LINE,
     address_of,
     advance,
     doubles,
@@ -15,14 +17,14 @@ from bnorm.backend.native.kernels.memory import (
     pointer_to,
     stack,
 )
+from bnorm.backend.native.kernels.phases import tasks_in_group
 from bnorm.backend.native.kernels.pipeline import inline, jit
+from bnorm.backend.native.kernels.runs import step
 from bnorm.backend.native.kernels.table import SIZE
 from bnorm.backend.native.kernels.vectors import Formula, Job, Pointer
 
 # The team's line of counters starts with the tasks finished in each phase. Then come these.
 _SEATS_TAKEN, _DOUBTED = PHASES, PHASES + 1
-# Looks at a counter before a waiting thread starts to give up its processor between looks.
-_SPINS = 4000
 
 
 @inline
@@ -31,71 +33,79 @@ def _after(phase: int, doubted: bool) -> int:
 
 
 @inline
-def _wait(job: Job, counters: Pointer, phase: int, finished: int, tasks: int) -> None:
-    fetch_add(counters, phase, finished)
-    spins = 0
-    while peek(counters, phase) < tasks:
-        spins += 1
-        if spins > _SPINS:
-            call_address(job.relax, 0)
+def _through_all_phases(job: Job, table: Pointer, block: Pointer, group: int) -> None:
+    phase = job.first_phase
+    while phase <= job.last_phase:
+        doubted = False
+        for task in range(tasks_in_group(job, phase)):
+            doubted |= step(job, table, block, phase, group, task, task - 1)
+        phase = _after(phase, doubted)
 
 
-def assemble(step: Formula, dtype: str) -> Formula:
-    """The function that each thread of the team runs."""
-    data = pointer_to(dtype)
+@inline
+def _take(counters: Pointer, phase: int, owner: int, is_own: bool, share: int) -> int:
+    """Return the place of the next task in a seat's share, or `share` if none may be taken."""
+    # An owner who has come keeps its last task, whose data is likely in that thread's cache.
+    kept = 0 if is_own or peek(counters, _SEATS_TAKEN) <= owner else 1
+    index = LINE * (owner + 1) + phase
+    # Adding to every seat's counter would pass each of their cache lines from thread to thread.
+    if share <= kept or peek(counters, index) >= share - kept:
+        return share
+    return fetch_add(counters, index, 1)
 
-    @inline
-    def through_all_phases(job: Job, table: Pointer, block: Pointer, group: int) -> None:
-        phase, part = job.first_phase, 0
-        while phase <= job.last_phase:
-            doubted = step(job, table, block, phase, group, part, part == 0)
-            part += 1
-            if phase % 2 or part == job.parts:
-                phase, part = _after(phase, doubted), 0
+
+@inline
+def _work(job: Job, table: Pointer, own_block: Pointer, counters: Pointer, seat: int) -> None:
+    blocks = advance(doubles(address_of(counters)), LINE * (job.seats + 1))
+    phase = job.first_phase
+    while phase <= job.last_phase:
+        in_group = 1 if job.by_group else tasks_in_group(job, phase)
+        tasks = job.groups * in_group
+        finished, turn, last_group, last = 0, 0, -1, -1
+        while turn < job.seats:
+            owner = (seat + turn) % job.seats
+            low, high = tasks * owner // job.seats, tasks * (owner + 1) // job.seats
+            taken = _take(counters, phase, owner, turn == 0, high - low)
+            if taken >= high - low:
+                turn += 1
+                continue
+            # After the sums, start from the far end: those tiles are still in the cache.
+            number = high - 1 - taken if phase == MAP != job.first_phase else low + taken
+            group, task = number // in_group, number % in_group
+            if phase == MAP and job.across:
+                group, task = number % job.groups, number // job.groups
+            if job.by_group:
+                _through_all_phases(job, table, own_block, group)
+            else:
+                block, last = advance(blocks, group * job.block), last if group == last_group else -1
+                if step(job, table, block, phase, group, task, last):
+                    fetch_add(counters, _DOUBTED, 1)
+            finished, last_group, last = finished + 1, group, task
+
+        if job.by_group or phase == job.last_phase:
+            # An update can depend on every channel, so the thread that ends last runs it.
+            if job.lock and finished and fetch_add(counters, phase, finished) + finished == tasks:
+                update.run(job)
+            return
+        if finished:
+            fetch_add(counters, phase, finished)
+        wait_for(counters, phase, tasks, job.rest)
+        phase = _after(phase, peek(counters, _DOUBTED) != 0)
+
+
+def assemble(precision: str) -> Formula:
+    """Return the function that each thread of the team runs. With no seats, it only updates."""
+    coefficients = pointer_to(precision)
 
     @jit
     def run(job: Job) -> None:
-        table, own_block = stack(data(0), SIZE), stack(doubles(0), LOCAL_BLOCK)
-        scratch = address_of(job) + SCRATCH_OFFSET
-        counters, blocks = integers(scratch), advance(doubles(scratch), LINE * (job.seats + 1))
-        seat = fetch_add(counters, _SEATS_TAKEN, 1)
-        if seat >= job.seats:
+        if job.seats == 0:
+            update.run(job)
             return
-
-        phase = job.first_phase
-        while phase <= job.last_phase:
-            parts = 1 if job.by_group or phase % 2 else job.parts
-            tasks = job.groups * parts
-            finished, turn, tabulated = 0, 0, -1
-            while turn < job.seats:
-                owner = (seat + turn) % job.seats
-                low, high = tasks * owner // job.seats, tasks * (owner + 1) // job.seats
-                taken = fetch_add(counters, LINE * (owner + 1) + phase, 1)
-                if taken >= high - low:
-                    turn += 1
-                    continue
-                # After the sums, start from the far end: those tiles are still in the cache.
-                task = high - 1 - taken if phase == MAP != job.first_phase else low + taken
-                group = task // parts
-                if job.by_group:
-                    through_all_phases(job, table, own_block, group)
-                else:
-                    block = advance(blocks, group * job.block)
-                    part = task - group * parts
-                    if step(job, table, block, phase, group, part, group != tabulated):
-                        fetch_add(counters, _DOUBTED, 1)
-                finished, tabulated = finished + 1, group
-            if job.by_group or phase == job.last_phase:
-                # An update can depend on every channel, so the thread that ends last runs it.
-                if (
-                    job.update
-                    and finished
-                    and fetch_add(counters, phase, finished) + finished == tasks
-                ):
-                    call_address(job.update, address_of(job))
-                break
-            _wait(job, counters, phase, finished, tasks)
-            phase = _after(phase, peek(counters, _DOUBTED) != 0)
-        fence()
+        counters = integers((address_of(job) + SCRATCH_OFFSET) // CACHE_LINE * CACHE_LINE)
+        seat = fetch_add(counters, _SEATS_TAKEN, 1)
+        if seat < job.seats:
+            _work(job, stack(coefficients(0), SIZE), stack(doubles(0), LOCAL_BLOCK), counters, seat)
+            fence()
 
     return run

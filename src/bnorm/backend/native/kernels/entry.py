@@ -1,42 +1,51 @@
 """Turn a `Spec` into object code."""
 
+import inspect
+
 import llvmlite.binding as llvm
 import numba
 
 from bnorm.backend.native.job import ENTRY, RECORD, Spec
-from bnorm.backend.native.kernels import backward, driver, forward, phases, runs, update
+from bnorm.backend.native.kernels import backward, driver, forward, loops
+from bnorm.backend.native.kernels.vectors import Formula
 
 # Numba's convention puts a place for the result and one for an exception before the arguments.
 _WRAPPER = """
-declare i32 @"{inner}"(ptr, ptr, ptr)
-define void @{entry}(ptr %job) {{
+declare i32 @"{inner}"(ptr, ptr, {arguments})
+define void @{entry}({arguments}) {{
   %result = alloca ptr
   %exception = alloca ptr
-  call i32 @"{inner}"(ptr %result, ptr %exception, ptr %job)
+  call i32 @"{inner}"(ptr %result, ptr %exception, {arguments})
   ret void
 }}
 """
 
 
+def _function(spec: Spec) -> Formula:
+    if spec.kernel == "core":
+        return driver.assemble(spec.precision)
+    return loops.assemble((backward if spec.is_backward else forward).recipe(spec), spec)
+
+
 def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
-    """An object file with one C function, `void ENTRY(job *)`."""
-    if spec.kernel == "update":
-        run = update.run
-    else:
-        source = backward if spec.kernel == "backward" else forward
-        step = phases.stepper(source.recipe(spec), spec.dtype)
-        step = runs.in_runs(step, spec) if spec.varied else step
-        run = driver.assemble(step, spec.dtype)
-    run.compile((numba.from_dtype(RECORD),))
+    """Return an object file with one C function, `ENTRY`, of a job and perhaps some integers."""
+    run = _function(spec)
+    _, *integers = inspect.signature(run.py_func).parameters
+    run.compile((numba.from_dtype(RECORD), *[numba.int64] * len(integers)))
     (compiled,) = run.overloads.values()
 
     module = llvm.parse_assembly(compiled.library.get_llvm_str())
-    wrapper = llvm.parse_assembly(_WRAPPER.format(inner=compiled.fndesc.mangled_name, entry=ENTRY))
+    arguments = ", ".join(["ptr %job", *(f"i64 %{name}" for name in integers)])
+    inner = compiled.fndesc.mangled_name
+    wrapper = llvm.parse_assembly(_WRAPPER.format(inner=inner, entry=ENTRY, arguments=arguments))
     wrapper.triple, wrapper.data_layout = module.triple, module.data_layout
     module.link_in(wrapper)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != ENTRY:
             symbol.linkage = "internal"
+            # What is not marked `inline` would otherwise be optimised again in each of its callers.
+            if symbol.is_function and b"alwaysinline" not in b" ".join(symbol.attributes):
+                symbol.add_function_attribute("noinline")
     module.verify()
 
     # The hot loops are vectors already. Unrolling and vectorising the rest only costs time here.

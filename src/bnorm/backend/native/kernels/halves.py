@@ -3,6 +3,7 @@
 from llvmlite import ir
 
 from bnorm.backend.native import processor
+from bnorm.backend.native.job import LANES
 from bnorm.backend.native.kernels.vectors import I32, constant
 
 _I16, _F16, _F32 = ir.IntType(16), ir.HalfType(), ir.FloatType()
@@ -12,7 +13,7 @@ class _Lanes:
     """Builds instructions on vectors as long as `model`."""
 
     def __init__(self, builder: ir.IRBuilder, model: ir.Value) -> None:
-        self.builder = builder
+        self.builder, self.shuffles_words = builder, processor.target().has("avx512bw")
         self.i16, self.i32, self.f16, self.f32 = (
             ir.VectorType(lane, model.type.count) for lane in (_I16, I32, _F16, _F32)
         )
@@ -38,9 +39,9 @@ class _Lanes:
         return self.builder.select(below, then, other)
 
 
-def plain_nan(b: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    is_nan = b.fcmp_unordered("uno", scalar, scalar)
-    return b.select(is_nan, ir.Constant(scalar.type, float("nan")), scalar)
+def plain_nan(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    is_nan = b.fcmp_unordered("uno", value, value)
+    return b.select(is_nan, constant(value.type, float("nan")), value)
 
 
 def widen(b: ir.IRBuilder, dtype: str, stored: ir.Value) -> ir.Value:
@@ -67,7 +68,13 @@ def narrow(b: ir.IRBuilder, dtype: str, value: ir.Value) -> ir.Value:
     if dtype == "bfloat16":
         # A NaN must have no payload in the low half, which rounding could carry into the sign.
         # Those of bfloat16 data and of arithmetic have none; `plain_nan` clears the others'.
-        return b.trunc(v.round_off(bits, 16), v.i16)
+        if not v.shuffles_words:
+            return b.trunc(v.round_off(bits, 16), v.i16)
+        # Four instructions in the place of seven: a test, two additions and a shuffle.
+        is_odd = b.icmp_unsigned("!=", b.and_(bits, v.bits(1 << 16)), v.bits(0))
+        nudged = b.select(is_odd, b.add(bits, v.bits(0x8000)), b.add(bits, v.bits(0x7FFF)))
+        words = b.bitcast(nudged, ir.VectorType(_I16, 2 * LANES))
+        return b.shuffle_vector(words, words, ir.Constant(v.i32, list(range(1, 2 * LANES, 2))))
     if processor.target().converts_float16:
         return b.bitcast(b.fptrunc(value, v.f16), v.i16)
 

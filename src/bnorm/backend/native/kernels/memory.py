@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from bnorm.backend.native import processor
-from bnorm.backend.native.job import FORMATS, LANES
+from bnorm.backend.native.job import LANES
 from bnorm.backend.native.kernels import halves
 from bnorm.backend.native.kernels.vectors import (
     I32,
@@ -106,19 +106,29 @@ def zeros(typing: Any, pointer: Pointer) -> Intrinsic:
 
 
 @intrinsic
-def rounded(typing: Any, pointer: Pointer, value: Any) -> Intrinsic:
-    """A float64 rounded to the precision in which this pointer's values are worked on."""
-    dtype = _working(pointer.dtype)
+def rounded(typing: Any, pointer: Pointer, value: Vec) -> Intrinsic:
+    """A vector of float64, rounded to the precision in which this pointer's values are worked on."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        narrowed = context.cast(builder, args[1], types.float64, dtype)
-        return context.cast(builder, narrowed, dtype, types.float64)
+        narrow = context.get_value_type(Vector(_working(pointer.dtype)))
+        return builder.fpext(builder.fptrunc(args[1], narrow), args[1].type)
 
-    return types.float64(pointer, types.float64), lower
+    return value(pointer, value), lower
 
 
-def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, lanes: int) -> ir.Value:
-    kind = ir.VectorType(pointer.type.pointee, lanes)
+@intrinsic
+def narrowed(typing: Any, pointer: Pointer, value: Vec) -> Intrinsic:
+    """A vector of float64, in the type that `store` takes for this pointer."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        narrow = context.get_value_type(signature.return_type)
+        return halves.plain_nan(builder, builder.fptrunc(args[1], narrow))
+
+    return Vector(_working(pointer.dtype))(pointer, value), lower
+
+
+def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+    kind = ir.VectorType(pointer.type.pointee, LANES)
     return builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer())
 
 
@@ -139,7 +149,7 @@ def load(typing: Any, pointer: Pointer, index: Any, count: Any) -> Intrinsic:
     """`count` values from `index` on, and zero in the other lanes. Nothing beyond is touched."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        where = _vector_at(builder, args[0], args[1], LANES)
+        where = _vector_at(builder, args[0], args[1])
         kind = where.type.pointee
         slot = cgutils.alloca_once(builder, kind)
         with builder.if_else(builder.icmp_signed("==", args[2], I64(LANES))) as (whole, part):
@@ -158,7 +168,7 @@ def store(typing: Any, pointer: Pointer, index: Any, count: Any, value: Vec) -> 
     """Write the first `count` lanes from `index` on."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        where = _vector_at(builder, args[0], args[1], LANES)
+        where = _vector_at(builder, args[0], args[1])
         stored = _narrow(builder, pointer.dtype, args[3])
         with builder.if_else(builder.icmp_signed("==", args[2], I64(LANES))) as (whole, part):
             with whole:
@@ -176,7 +186,7 @@ def stream(typing: Any, pointer: Pointer, index: Any, value: Vec) -> Intrinsic:
     """Write a whole, aligned vector past the caches, which saves reading the line first."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        where = _vector_at(builder, args[0], args[1], LANES)
+        where = _vector_at(builder, args[0], args[1])
         align = min(LANES * _itemsize(pointer.dtype), CACHE_LINE)
         value = _narrow(builder, pointer.dtype, args[2])
         if isinstance(pointer.dtype, Half) and processor.target().has("avx512f"):
@@ -252,6 +262,8 @@ def where_set(typing: Any, address: Any, value: Vec) -> Intrinsic:
 
 @intrinsic
 def address_of(typing: Any, record: Any) -> Intrinsic:
+    """The address of a record, or the one that a pointer holds."""
+
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return builder.ptrtoint(args[0], I64)
 
@@ -268,56 +280,3 @@ def copied(typing: Any, record: Any) -> Intrinsic:
         return builder.bitcast(cgutils.alloca_once_value(builder, original), args[0].type)
 
     return record(record), lower
-
-
-def _load_one(context: Any, builder: ir.IRBuilder, stored: Any, where: ir.Value) -> ir.Value:
-    value = _widen(builder, stored, builder.load(where, align=1))
-    lane = builder.extract_element(value, I32(0))
-    return context.cast(builder, lane, _working(stored), types.float64)
-
-
-@intrinsic
-def item(typing: Any, pointer: Pointer, index: Any) -> Intrinsic:
-    """One value, as float64."""
-
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return _load_one(context, builder, pointer.dtype, _vector_at(builder, args[0], args[1], 1))
-
-    return types.float64(pointer, types.int64), lower
-
-
-def _each_format(context: Any, builder: ir.IRBuilder, args: Any) -> Any:
-    """Yield each type and a pointer to the value, inside the branch that runs for that type."""
-    address, code, index = args[:3]
-    for name, known in FORMATS.items():
-        if name is not None:
-            with builder.if_then(builder.icmp_signed("==", code, I64(known))):
-                kind = context.get_value_type(types.CPointer(_STORED[name]))
-                yield _STORED[name], _vector_at(builder, builder.inttoptr(address, kind), index, 1)
-
-
-@intrinsic
-def read(typing: Any, address: Any, code: Any, index: Any, absent: Any) -> Intrinsic:
-    """One value of a per-channel array whose type is known only at run time."""
-
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        slot = cgutils.alloca_once_value(builder, args[3])
-        for stored, where in _each_format(context, builder, args):
-            builder.store(_load_one(context, builder, stored, where), slot)
-        return builder.load(slot)
-
-    return types.float64(types.int64, types.int64, types.int64, types.float64), lower
-
-
-@intrinsic
-def write(typing: Any, address: Any, code: Any, index: Any, value: Any) -> Intrinsic:
-    """The opposite of `read`. It does nothing where the array is absent."""
-
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        for stored, where in _each_format(context, builder, args):
-            lane = context.cast(builder, args[3], types.float64, _working(stored))
-            empty = ir.Constant(ir.VectorType(lane.type, 1), ir.Undefined)
-            one = builder.insert_element(empty, halves.plain_nan(builder, lane), I32(0))
-            builder.store(_narrow(builder, stored, one), where, align=1)
-
-    return types.void(types.int64, types.int64, types.int64, types.float64), lower

@@ -39,23 +39,11 @@ def _add(pair: tuple[Vec, Vec], ab: tuple[Vec, Vec]) -> tuple[Vec, Vec]:
     return pair[0] + ab[0], fma(ab[0], ab[1], pair[1])
 
 
-@jit
-def add_into(target: Pointer, source: Pointer, count: int) -> None:
-    whole = count - count % LANES
-    for j in range(0, whole, LANES):
-        store(target, j, LANES, load(target, j, LANES) + load(source, j, LANES))
-    for j in range(whole, count):
-        target[j] += source[j]
-
-
-@jit
-def copy_into(target: Pointer, source: Pointer, count: int) -> None:
-    """The two must not overlap."""
-    whole = count - count % LANES
-    for j in range(0, whole, LANES):
-        store(target, j, LANES, load(source, j, LANES))
-    for j in range(whole, count):
-        target[j] = source[j]
+@inline
+def _add_into(target: Pointer, source: Pointer, count: int) -> None:
+    for j in range(0, count, LANES):
+        added = keep(load(source, j, LANES), count - j)
+        store(target, j, LANES, load(target, j, LANES) + added)
 
 
 @jit
@@ -97,7 +85,7 @@ def sum_planes(
                     even = odd = (zero, zero)
                     pending = 0
         sums[c] = total(first + like(even[0] + odd[0], wide))
-        sums[job.group + c] = total(second + like(even[1] + odd[1], wide))
+        sums[job.pitch + c] = total(second + like(even[1] + odd[1], wide))
 
 
 @jit
@@ -140,12 +128,12 @@ def sum_columns(
             j += LANES
         while j < width:
             k, n = columns_from(table, j), smaller(width - j, LANES)
-            pair = load(short, j, LANES), load(short, PITCH + j, LANES)
+            pair = zero, zero  # The order is that above, so a column may be in either loop.
             for r in range(height):
                 a, b = terms(on_row(t, job, tile, row + r * gap), k, start + r * apart + j, n, zero)
                 pair = _add(pair, (keep(a, n), keep(b, n)))
-            store(short, j, LANES, pair[0])
-            store(short, PITCH + j, LANES, pair[1])
+            store(short, j, LANES, load(short, j, LANES) + pair[0])
+            store(short, PITCH + j, LANES, load(short, PITCH + j, LANES) + pair[1])
             j += LANES
         if step % DEPTH == DEPTH - 1 or step == steps - 1:
             for j in range(0, tile.width, LANES):
@@ -154,7 +142,7 @@ def sum_columns(
                         long, at, LANES, load(long, at, LANES) + like(load(short, at, LANES), wide)
                     )
                     store(short, at, LANES, zero)
-    _collapse(long, tile.channels, job.inner, tile.width, sums, job.group)
+    _collapse(long, tile.channels, job.inner, tile.width, sums, job.pitch)
 
 
 @jit
@@ -180,7 +168,7 @@ def sum_in_float64(
                 store(long, at, LANES, load(long, at, LANES) + a)
                 store(long, PITCH + at, LANES, fma(a, keep(b, n), load(long, PITCH + at, LANES)))
         channels, inner = (1, LANES) if job.planar else (tile.channels, job.inner)
-        _collapse(long, channels, inner, lanes, advance(sums, c), job.group)
+        _collapse(long, channels, inner, lanes, advance(sums, c), job.pitch)
 
 
 @jit
@@ -192,9 +180,10 @@ def _collapse(
     for which in range(2):
         columns = advance(long, which * PITCH)
         for start in range(period, width, period):
-            add_into(columns, advance(columns, start), period)
+            _add_into(columns, advance(columns, start), period)
         if inner == 1:
-            copy_into(advance(sums, which * pitch), columns, channels)
+            for c in range(0, channels, LANES):
+                store(sums, which * pitch + c, LANES, keep(load(columns, c, LANES), channels - c))
             continue
         for c in range(channels):
             lanes = zeros(columns)

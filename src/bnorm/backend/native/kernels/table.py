@@ -8,16 +8,18 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bnorm.backend.native.job import LANES, MAX_WIDTH
-from bnorm.backend.native.kernels import halves
-from bnorm.backend.native.kernels.vectors import I64, Intrinsic, Pointer, Vector, broadcast
+from bnorm.backend.native.kernels.memory import advance, load, narrowed, store, zeros
+from bnorm.backend.native.kernels.pipeline import inline, jit
+from bnorm.backend.native.kernels.vectors import I64, Intrinsic, Pointer, Vec, Vector, broadcast, like
 
 ROWS = 5
-# A vector may start in the last column. The padding also keeps rows out of each other's cache sets.
-PITCH = MAX_WIDTH + LANES
+# A vector may start in the last column. One spare vector follows, for `spread`. The padding also
+# keeps rows out of each other's cache sets.
+SPARE = MAX_WIDTH + LANES
+PITCH = SPARE + LANES
 SIZE = ROWS * PITCH
 
 
@@ -44,28 +46,33 @@ def _define_reader(read: Any) -> Any:
     return intrinsic(reader)
 
 
-def _define_writer(write: Any) -> Any:
-    def writer(typing: Any, table: Pointer, column: Any, values: Any) -> Intrinsic:
-        def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-            for row, value in enumerate(cgutils.unpack_tuple(builder, args[2])):
-                narrowed = context.cast(builder, value, values[row], table.dtype)
-                write(
-                    builder,
-                    halves.plain_nan(builder, narrowed),
-                    _cell(builder, args[0], row, args[1]),
-                )
-
-        return types.void(table, types.int64, values), lower
-
-    return intrinsic(writer)
-
-
 # Every row as a vector: of the columns from this one on, or of this one column in all lanes.
 columns_from = _define_reader(lambda b, cell: b.load(_as_vector(b, cell), align=1))
 column_in_all_lanes = _define_reader(lambda b, cell: broadcast(b, b.load(cell)))
 
-# Put a tuple down one column, or down `LANES` columns from this one on.
-set_column = _define_writer(lambda b, value, cell: b.store(value, cell))
-set_columns = _define_writer(
-    lambda b, value, cell: b.store(broadcast(b, value), _as_vector(b, cell), align=1)
-)
+
+@inline
+def set_row(table: Pointer, row: int, column: int, values: Vec) -> None:
+    store(table, row * PITCH + column, LANES, narrowed(table, values))
+
+
+@jit
+def spread(table: Pointer, rows: int, column: int, channels: int, repeat: int) -> None:
+    """Give each channel in the spare columns `repeat` columns of its own, from `column` on."""
+    for row in range(rows):
+        cells = advance(table, row * PITCH)
+        for c in range(channels):
+            value = like(cells[SPARE + c], zeros(table))
+            # The last store runs over into the next channel's columns, which are written later.
+            for j in range(0, repeat, LANES):
+                store(cells, column + c * repeat + j, LANES, value)
+
+
+@jit
+def fold(table: Pointer, rows: int, period: int, times: int) -> None:
+    """Repeat the first `period` columns. As in `spread`, what runs over is written again."""
+    for row in range(rows):
+        cells = advance(table, row * PITCH)
+        for copy in range(1, times):
+            for j in range(0, period, LANES):
+                store(cells, copy * period + j, LANES, load(cells, j, LANES))

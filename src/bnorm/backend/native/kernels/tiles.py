@@ -36,11 +36,11 @@ class Tile(NamedTuple):
 
 
 @inline
-def locate(job: Job, first: int, channels: int, part: int) -> Tile:
+def locate(job: Job, first: int, channels: int, part: int, height: int) -> Tile:
     band = part // job.pieces
     begin = (part - band * job.pieces) * job.piece
-    row = band * job.rows
-    rows = larger(smaller(job.rows, job.outer - row), 0)  # a short run has empty tiles
+    row = band * height
+    rows = larger(smaller(height, job.outer - row), 0)  # a short run has empty tiles
     stride = job.channels * job.inner
     start = row * stride + first * job.inner + begin
     if job.planar:

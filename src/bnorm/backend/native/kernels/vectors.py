@@ -17,6 +17,7 @@ from bnorm.backend.native.job import LANES
 
 # Kernels are typed by Numba when it compiles them. These names are for the reader.
 Vec: TypeAlias = Any
+Lanes: TypeAlias = Any  # A `Mask`.
 Pointer: TypeAlias = Any
 Job: TypeAlias = Any
 Formula: TypeAlias = Any
@@ -36,6 +37,19 @@ class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
         lane = manager.lookup(kind.dtype).get_value_type()
         super().__init__(manager, kind, ir.VectorType(lane, LANES))
+
+
+class Mask(types.Type):
+    """One truth value for each lane."""
+
+
+MASK = Mask("Mask")
+
+
+@register_model(Mask)
+class _MaskModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Mask) -> None:
+        super().__init__(manager, kind, ir.VectorType(ir.IntType(1), LANES))
 
 
 def constant(kind: ir.VectorType, value: float) -> ir.Constant:
@@ -60,11 +74,12 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> 
 
 
 def _operands(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> list[ir.Value]:
-    """The arguments as vectors of the result's type: a plain number fills every lane."""
-    dtype = signature.return_type.dtype
+    """Return the arguments as vectors. A plain number fills every lane."""
+    kinds = signature.return_type, *signature.args
+    dtype = next(kind.dtype for kind in kinds if isinstance(kind, Vector))
     return [
         arg
-        if isinstance(kind, Vector)
+        if isinstance(kind, Vector | Mask)
         else broadcast(builder, context.cast(builder, arg, kind, dtype))
         for arg, kind in zip(args, signature.args, strict=True)
     ]
@@ -91,6 +106,56 @@ _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
 
+def _define_comparison(function: Any, comparison: str) -> None:
+    """A lane that holds NaN is false."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.fcmp_ordered(comparison, *_operands(context, builder, signature, args))
+
+    type_callable(function)(lambda context: lambda a, b: MASK if _common(a, b) else None)
+    for kinds in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
+        lower_builtin(function, *kinds)(lower)
+
+
+_define_comparison(operator.lt, "<")
+_define_comparison(operator.le, "<=")
+_define_comparison(operator.eq, "==")
+
+
+def _define_logic(function: Any, instruction: str) -> None:
+    type_callable(function)(lambda context: lambda a, b: MASK if a == b == MASK else None)
+    lower_builtin(function, Mask, Mask)(
+        lambda context, builder, signature, args: getattr(builder, instruction)(*args)
+    )
+
+
+_define_logic(operator.and_, "and_")
+_define_logic(operator.or_, "or_")
+type_callable(operator.invert)(lambda context: lambda a: MASK if a == MASK else None)
+lower_builtin(operator.invert, Mask)(lambda context, builder, signature, args: builder.not_(*args))
+
+
+@intrinsic
+def any_among(typing: Any, mask: Any, count: Any) -> Intrinsic:
+    """Whether one of the first `count` lanes is true."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        bits = ir.IntType(LANES)
+        found = builder.bitcast(builder.and_(args[0], first_lanes(builder, args[1])), bits)
+        return builder.icmp_unsigned("!=", found, bits(0))
+
+    return types.boolean(MASK, types.int64), lower
+
+
+@intrinsic
+def finite(typing: Any, value: Vec) -> Intrinsic:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        difference = builder.fsub(args[0], args[0])
+        return builder.fcmp_ordered("ord", difference, difference)
+
+    return MASK(value), lower
+
+
 def _lanewise(emit: Callable[..., ir.Value], *kinds: Any) -> Intrinsic:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return emit(builder, *_operands(context, builder, signature, args))
@@ -111,12 +176,19 @@ def fma(typing: Any, a: Vec, b: Vec, c: Vec) -> Intrinsic:
     return _lanewise(emit, a, b, c)
 
 
-@intrinsic
-def magnitude(typing: Any, value: Vec) -> Intrinsic:
+def _define_function(name: str) -> Any:
     def emit(builder: ir.IRBuilder, arg: ir.Value) -> ir.Value:
-        return call(builder, f"llvm.fabs.v{LANES}{arg.type.element.intrinsic_name}", arg.type, arg)
+        return call(builder, f"llvm.{name}.v{LANES}{arg.type.element.intrinsic_name}", arg.type, arg)
 
-    return _lanewise(emit, value)
+    return intrinsic(lambda typing, value: _lanewise(emit, value))
+
+
+magnitude, sqrt = _define_function("fabs"), _define_function("sqrt")
+
+
+@intrinsic
+def where(typing: Any, mask: Any, then: Vec, otherwise: Vec) -> Intrinsic:
+    return _lanewise(ir.IRBuilder.select, mask, then, otherwise)
 
 
 def _define_choice(comparison: str) -> Any:
