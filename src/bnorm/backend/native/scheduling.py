@@ -3,11 +3,15 @@
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.backend.base import DEFAULT
 from bnorm.backend.native import job, masks, processor
-from bnorm.backend.native.tiling import SMALLEST_TILE, for_team, shares_rows, tile, tile_in_order, tile_run
+from bnorm.backend.native.tiling import for_team, shares_rows, tile, tile_in_order, tile_run
 from bnorm.definition.problem import Problem, thread_count
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
+# Waking a thread and joining it take about 4 us, in which one thread gets through this much.
+BYTES_PER_THREAD = 1 << 17
+# The statistics of a channel of planes take as long as this much data, beside its own.
+BYTES_FOR_A_CHANNEL = 512
 # A task of a merge has at least so many sums of parts to add up, counting 16 for each channel's own
 # formulas. That takes about 1 us.
 FEWEST_MERGED = 1 << 11
@@ -16,6 +20,9 @@ AHEAD = 2048
 # A share of the last cache. Of 32 MB, streaming can halve the speed with up to 16 MB of tensors,
 # is about level with 21 MB, and mostly gains 25% or more with 26 MB.
 CROWDED = 0.55
+# A tensor of up to this share of the last cache is found there. If it is read in order, the
+# processor's own prefetching serves, and ours costs 5 to 10%.
+SMALL = 1 / 16
 
 
 def _reads_residual(problem: Problem) -> bool:
@@ -44,7 +51,10 @@ def specs_of(problem: Problem) -> dict[str, job.Spec]:
 
 
 def _seats(problem: Problem, variant: str) -> int:
-    most = 1 if variant == "one thread" else max(problem.size // SMALLEST_TILE, 1)
+    work = problem.size * max(ITEMSIZES[problem.dtype], 4)  # Half types take as long as float32.
+    if problem.inner >= job.LANES and not problem.frozen:
+        work += problem.channels * BYTES_FOR_A_CHANNEL
+    most = 1 if variant == "one thread" else max(work // BYTES_PER_THREAD, 1)
     return min(problem.threads, most)
 
 
@@ -126,6 +136,9 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         if stream and by_group and first == job.SUM and has_room:
             # Fetch the next group while this one is written, so memory works in both directions.
             map_ahead = tiling.group * tiling.inner
+    is_in_order = tiling.groups == problem.runs or (tiling.planar and tiling.outer <= 2)
+    if is_in_order and SMALL * processor.last_cache(seats) >= problem.nbytes:
+        sum_ahead = map_ahead = 0
     tensors = {"x", "residual"}
     usual = problem.op != "backward" or (
         problem.needs & tensors == (tensors if _reads_residual(problem) else {"x"})

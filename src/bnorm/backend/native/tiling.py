@@ -14,8 +14,6 @@ from bnorm.backend.native.job import LANES, MAX_WIDTH, Tiling
 # Values in a tile, which is also the unit of work for a thread. On the standard suite, 2^15 and
 # 2^17 each win some cases, by about the noise between runs.
 TILE = 1 << 16
-# Waking a thread takes some microseconds, in which one thread gets through this many values.
-SMALLEST_TILE = 1 << 14
 # A small tensor is cut finer, though not below this, so that 1 MB gives work to eight threads.
 SMALL_TILE_BYTES, TILES_IN_SMALL = 1 << 17, 32
 # Columns in the narrowest strip. In float32 each row of it is then a run of eight cache lines.
@@ -25,6 +23,8 @@ NARROWEST = 128
 # 35% at 8 rows.
 PLANE_PER_ROW = 6
 WIDEST_COLUMNS = 256
+# With no sums, planes of 8x8 gain a third over columns, and planes of 7x7 lose a quarter.
+SHORTEST_SWEPT_PLANE = 64
 # Each tile of columns ends by clearing and adding up its sums, which its rows must repay.
 MIN_ROWS = 128
 FOLDED_WIDTH = 256
@@ -66,6 +66,8 @@ def _planes(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
 def tile_in_order(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
     """For a kernel that sums nothing: no channel is read twice, so follow the order of memory."""
     tiling = tile(outer, channels, inner, itemsize)
+    if inner >= SHORTEST_SWEPT_PLANE and not tiling.planar:
+        tiling = _planes(outer, channels, inner, itemsize)
     if not tiling.planar or tiling.pieces > 1:
         return tiling
     group = _even_share(channels, min(max(TILE // inner, 1), MAX_WIDTH))

@@ -46,6 +46,8 @@ def assemble(recipe: Recipe, spec: Spec) -> Formula:
         tile = locate(job, first, channels, part, job.rows)
         if phase == SUM_AGAIN:
             sums.sum_in_float64(terms, t, table, tile, job, doubles(sums_at))
+        elif job.planar and sums.is_short(tile):
+            sums.sum_short_planes(terms, t, table, tile, job, doubles(sums_at))
         elif job.planar:
             sums.sum_planes(terms, fetch, t, table, tile, job, doubles(sums_at))
         else:

@@ -240,6 +240,13 @@ def prefetch(typing: Any, pointer: Pointer, index: Any) -> Intrinsic:
 
 
 @intrinsic
+def fills_a_line(typing: Any, pointer: Pointer) -> Intrinsic:
+    """Whether a vector of these values does. If not, one prefetch serves two vectors."""
+    fills = LANES * _itemsize(pointer.dtype) >= CACHE_LINE
+    return types.boolean(pointer), lambda context, builder, signature, args: ir.IntType(1)(fills)
+
+
+@intrinsic
 def byte_at(typing: Any, address: Any) -> Intrinsic:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return builder.zext(builder.load(builder.inttoptr(args[0], cgutils.voidptr_t)), I64)

@@ -7,6 +7,7 @@
 from bnorm.backend.native.job import LANES, STRIP
 from bnorm.backend.native.kernels.memory import (
     advance,
+    fills_a_line,
     load,
     stack,
     store,
@@ -47,6 +48,29 @@ def _add_into(target: Pointer, source: Pointer, count: int) -> None:
 
 
 @jit
+def sum_short_planes(
+    terms: Formula, t: Tensors, table: Pointer, tile: Tile, job: Job, sums: Pointer
+) -> None:
+    """As `sum_planes`, where `is_short` holds. It takes half the time on planes of 7x7."""
+    zero, whole = zeros(t.x), (tile.width - 1) // LANES * LANES
+    for c in range(tile.channels):
+        k, pair = column_in_all_lanes(table, c), (zero, zero)
+        for row in range(tile.rows):
+            i, t = tile.start + c * job.inner + row * tile.stride, on_plane(t, job, tile, row, c)
+            a, b = terms(t, k, i + tile.width - LANES, LANES, zero)
+            pair = _add(pair, (keep_last(a, tile.width - whole), keep_last(b, tile.width - whole)))
+            for j in range(i, i + whole, LANES):
+                pair = _add(pair, terms(t, k, j, LANES, zero))
+        sums[c], sums[job.pitch + c] = total(pair[0]), total(pair[1])
+
+
+@inline
+def is_short(tile: Tile) -> bool:
+    """Whether a channel's whole sum can stay in the working type. `total` adds four more terms."""
+    return tile.rows * ((tile.width + LANES - 1) // LANES) + 4 <= DEPTH
+
+
+@jit
 def sum_planes(
     terms: Formula, fetch: Formula, t: Tensors, table: Pointer, tile: Tile, job: Job, sums: Pointer
 ) -> None:
@@ -66,7 +90,8 @@ def sum_planes(
                 pending += end - i
                 while i + 2 * LANES <= end:
                     fetch(t, i + ahead)
-                    fetch(t, i + ahead + LANES)
+                    if fills_a_line(t.x):
+                        fetch(t, i + ahead + LANES)
                     even = _add(even, terms(t, k, i, LANES, zero))
                     odd = _add(odd, terms(t, k, i + LANES, LANES, zero))
                     i += 2 * LANES

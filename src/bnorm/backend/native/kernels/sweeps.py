@@ -8,6 +8,7 @@ from bnorm.backend.native.job import LANES
 from bnorm.backend.native.kernels.memory import (
     CACHE_LINE,
     before_alignment,
+    fills_a_line,
     is_aligned,
     load,
     prefetch,
@@ -74,14 +75,22 @@ def sweep_planes(
                 if head:
                     _general(formula, t, table, c, start, 0, head)
                 i += head
-                while i <= last:
+                while i + LANES <= last:
+                    fetch(t, i + ahead)
+                    if fills_a_line(t.x):
+                        fetch(t, i + ahead + LANES)
+                    formula(t, k, i, LANES, STREAMED)
+                    formula(t, k, i + LANES, LANES, STREAMED)
+                    i += 2 * LANES
+                if i <= last:
                     fetch(t, i + ahead)
                     formula(t, k, i, LANES, STREAMED)
                     i += LANES
             elif mode == CACHED:
                 while i + LANES <= last:
                     prefetch(t.out, i + ahead)
-                    prefetch(t.out, i + ahead + LANES)
+                    if fills_a_line(t.x):
+                        prefetch(t.out, i + ahead + LANES)
                     formula(t, k, i, LANES, CACHED)
                     formula(t, k, i + LANES, LANES, CACHED)
                     i += 2 * LANES
