@@ -23,8 +23,8 @@ import networks
 SIDES = ("stock", "fuse", "recompute", "checkpointing")
 INFERRING = ("stock inference", "fuse inference", "fold inference")
 COMPILED = ("compile", "fuse + compile", "convert + compile")
-RELEASED = "released fuse"
-_RELEASE = Path("build/release").absolute()
+RELEASE, RELEASED = "baee038", "released fuse"
+_UNPACKED = Path("build/release").absolute()
 # Freed blocks go straight back to the system, so the peak is of memory in use, whoever holds it.
 _EXACT_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -42,16 +42,16 @@ def _step_in(child: subprocess.Popen[str]) -> float:
     return float(child.stdout.readline())
 
 
-def _variables(side: str, allocator: str) -> dict[str, str]:
-    source = {"PYTHONPATH": str(_RELEASE / "src")} if side == RELEASED else {}
+def variables_for(side: str, allocator: str) -> dict[str, str]:
+    source = {"PYTHONPATH": str(_UNPACKED / "src")} if side == RELEASED else {}
     return os.environ | harness.ALLOCATORS[allocator] | source
 
 
 def unpack_release(commit: str) -> None:
-    shutil.rmtree(_RELEASE, ignore_errors=True)
+    shutil.rmtree(_UNPACKED, ignore_errors=True)
     archive = subprocess.check_output(["git", "archive", commit, "src"])
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(_RELEASE, filter="data")
+        files.extractall(_UNPACKED, filter="data")
 
 
 def speeds(case: str, allocator: str, rounds: int, sides: Sequence[str]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def speeds(case: str, allocator: str, rounds: int, sides: Sequence[str]) -> dict
     with contextlib.ExitStack() as children:
         steps = {}
         for side in sides:
-            command, variables = _command("serve", *case.split(), side), _variables(side, allocator)
+            command, variables = _command("serve", *case.split(), side), variables_for(side, allocator)
             child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables)
             steps[side] = functools.partial(_step_in, children.enter_context(child))
         losses = [step() for step in steps.values()]
@@ -134,7 +134,7 @@ def main() -> None:
     tables = ["speed", "release", "memory", "inference", "compile"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--models", nargs="+", choices=networks.NETWORKS, default=networks.NETWORKS)
-    parser.add_argument("--release", default="baee038", help="the commit to compare with")
+    parser.add_argument("--release", default=RELEASE, help="the commit to compare with")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--output", type=Path, default=Path("build/models.json"))
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)

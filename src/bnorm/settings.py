@@ -117,8 +117,33 @@ def _path(name: str) -> Path | None:
 _CACHE_DIR = _path("BNORM_CACHE_DIR")
 ONEDNN_LIBRARY = _path("BNORM_ONEDNN_LIBRARY")
 AT_START = _from_environment(os.environ)  # what holds outside any `config`
-_current = ContextVar("bnorm.settings", default=AT_START)
-current = _current.get
+
+
+class _Block:
+    """The settings of one `with` block. A thread or a task that began in it may outlive it."""
+
+    __slots__ = ("outer", "settings")
+
+    def __init__(self, settings: Settings, outer: "_Block | None") -> None:
+        self.settings: Settings | None = settings  # It is None once the block has ended.
+        self.outer = outer
+
+
+_innermost = ContextVar("bnorm.settings", default=_Block(AT_START, None))  # noqa: B039
+
+
+def current() -> Settings:
+    return _innermost.get().settings or _of_an_open_block()
+
+
+def _of_an_open_block() -> Settings:
+    block = _innermost.get().outer
+    while block is not None:
+        if found := block.settings:
+            return found
+        block = block.outer
+    return AT_START
+
 
 if _flag(os.environ, "BNORM_VERBOSE"):
     log.setLevel(logging.INFO)
@@ -149,7 +174,7 @@ def config(
     huge_pages: bool | None = None,
     reuse_mb: int | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """Change settings inside a `with` block, for this thread or async task only.
+    """Change settings inside a `with` block, for this thread or async task, until the block ends.
 
     `prefer` names back ends to try first. `disable` switches back ends off, whole (`"onednn"`) or
     for one operation (`"onednn:backward"`). `huge_pages` is advice for large tensors, and
@@ -175,8 +200,10 @@ def config(
 
 @contextlib.contextmanager
 def changed(**changes: Any) -> Iterator[None]:
-    token = _current.set(current()._replace(**changes))
+    block = _Block(current()._replace(**changes), _innermost.get())
+    token = _innermost.set(block)
     try:
         yield
     finally:
-        _current.reset(token)
+        block.settings = None
+        _innermost.reset(token)

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from bnorm.cli import check, compare, explain, info, onnx, tune
+from bnorm.cli import check, compare, explain, info, onnx, tune, warm
 from bnorm.cli.output import as_text
 from bnorm.errors import Error
 
@@ -15,7 +15,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (info.info, explain.explain, compare.compare, tune.tune, check.check, onnx.onnx):
+_COMMANDS = info.info, explain.explain, compare.compare, tune.tune, warm.warm, check.check, onnx.onnx
+for command in _COMMANDS:
     app.command()(command)
 
 

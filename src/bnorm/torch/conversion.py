@@ -8,6 +8,7 @@ import warnings
 
 from torch import nn
 
+from bnorm.definition.activations import TABLE
 from bnorm.errors import BadTypeError
 from bnorm.torch.fusion import records
 from bnorm.torch.layers import takeover
@@ -28,6 +29,15 @@ def _take_all(model: nn.Module, with_subclasses: bool) -> list[Ours]:
     return ours
 
 
+def _activations_beside_layers(model: nn.Module) -> tuple[str, ...]:
+    """Return the names of the activation modules that lie in or beside one of bnorm's layers."""
+    kinds = set()
+    for parent in model.modules():
+        if any(isinstance(module, Ours) for module in (parent, *parent.children())):
+            kinds |= {type(child).__name__.lower() for child in parent.children()}
+    return tuple(name for name in TABLE if name.replace("_", "") in kinds)
+
+
 def convert(model: nn.Module) -> nn.Module:
     """Swap PyTorch's BatchNorm modules for bnorm's. Subclasses and frozen layers are left."""
     _take_all(model, with_subclasses=False)
@@ -43,7 +53,8 @@ def fuse(model: nn.Module, recompute: bool = False) -> nn.Module:
     if not isinstance(recompute, bool):
         raise BadTypeError(f"recompute is {recompute!r}; use True or False")
     layers = _take_all(model, with_subclasses=True)
-    for layer, record in zip(layers, records.new(len(layers), recompute), strict=True):
+    new = records.new(len(layers), recompute, _activations_beside_layers(model))
+    for layer, record in zip(layers, new, strict=True):
         vars(layer)["_bnorm_record"] = record
     return model
 

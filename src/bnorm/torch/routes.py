@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from bnorm import settings
+from bnorm.arrays.numpy_arrays import dtype_name
+from bnorm.call import ahead
 from bnorm.call.step import Arrays, find
 from bnorm.errors import BadShapeError, BadTypeError, UnsupportedError
 from bnorm.torch import internals
@@ -123,6 +125,11 @@ def _on_kernels(request: Request, record: Record | None) -> Tensor:
     if request.key is not None:  # As in `repeat`.
         conditions = request.key.conditions, is_grad_enabled()
         request = request._replace(key=Key(request.key.arrays, conditions))
+    x, weight, bias, _, _, residual = request.inputs
+    is_plain = residual is None and request.options.variation is None
+    if is_plain and x.is_cpu and request.needs_gradient and request.options.activation is None:
+        likely = () if record is None else record["likely"]
+        ahead.for_training(dtype_name(x.dtype), likely, settings.current())
     with contextlib.ExitStack() as stack:
         if internals.is_profiling():
             stack.enter_context(torch.profiler.record_function("bnorm::batch_norm"))
@@ -132,8 +139,6 @@ def _on_kernels(request: Request, record: Record | None) -> Tensor:
         z = eager.forward(request)
     if record is None or not request.needs_gradient:
         return z
-    x, weight, bias, _, _, residual = request.inputs
-    is_plain = residual is None and request.options.variation is None
     return watch(z, (x, weight, bias), record, is_plain)
 
 

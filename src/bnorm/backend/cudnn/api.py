@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_double, c_int, c_size_t, c_void_p
@@ -113,6 +114,8 @@ class Binding:
 
 def load() -> Binding:
     """Bind the cuDNN that is in the process already, PyTorch's perhaps, or else the first found."""
+    if sys.platform == "darwin":
+        raise NotInstalledError("cuDNN is not installed; macOS has no CUDA")
     try:
         from cuda import pathfinder
     except ImportError:

@@ -57,6 +57,18 @@ def _store(spec: Spec, code: bytes) -> None:
         settings.log.info("the kernel was not stored, so it will be compiled again: %s", error)
 
 
+def why_not_stored() -> str | None:
+    """Return the reason why a kernel that is compiled now would not be found later, if any."""
+    probe = settings.cache_dir() / "kernels" / f"probe-{os.getpid()}"
+    try:
+        files.write_trusted(probe, b"")
+        files.read_trusted(probe)
+        probe.unlink()
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
 def _link(spec: Spec, code: bytes) -> None:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), building.machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

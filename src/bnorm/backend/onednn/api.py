@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import site
+import platform
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -174,5 +175,7 @@ def _candidates() -> Iterator[Path | str]:
 
 
 def load() -> Binding:
-    absent = "oneDNN is not installed; install bnorm's onednn extra, or set BNORM_ONEDNN_LIBRARY"
+    has_wheel = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    source = "bnorm's onednn extra" if has_wheel else "conda-forge's onednn"
+    absent = f"oneDNN is not installed; install {source}, or set BNORM_ONEDNN_LIBRARY"
     return loader.first_usable(_candidates(), Binding, absent)

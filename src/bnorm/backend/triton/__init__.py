@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from bnorm.arrays import Library
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
 
 def _is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+
+
+def _advice() -> str:
+    if sys.platform == "darwin":
+        return "macOS has no CUDA"
+    windows = ", and triton-windows" if sys.platform == "win32" else ""
+    return f"install bnorm's cuda extra{windows}"
 
 
 def _compiler(library: Library, device: str) -> "Compiler":
@@ -38,7 +46,7 @@ class Triton(Backend):
     def load(self) -> str:
         for package in ("triton", "torch"):  # Triton reaches the driver through PyTorch
             if importlib.util.find_spec(package) is None:
-                raise NotInstalledError(f"{package} is not installed; install bnorm's cuda extra")
+                raise NotInstalledError(f"{package} is not installed; {_advice()}")
         import triton
 
         return f"Triton {triton.__version__}"

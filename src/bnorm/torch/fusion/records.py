@@ -21,14 +21,16 @@ class Tally(TypedDict):
 
 class Record(TypedDict):
     recompute: bool
+    likely: tuple[str, ...]  # The model's activations. Their kernels are compiled with the first.
     fused: str | None  # What was merged with the layer, such as "relu".
     reason: str | None  # Why not, if nothing was. Both are None until it has run with gradients.
     tally: Tally | None  # It is None once the layer has been counted.
 
 
-def new(count: int, recompute: bool) -> list[Record]:
+def new(count: int, recompute: bool, likely: tuple[str, ...] = ()) -> list[Record]:
     tally = Tally(layers=count, reasons=[])
-    return [Record(recompute=recompute, fused=None, reason=None, tally=tally) for _ in range(count)]
+    record = Record(recompute=recompute, likely=likely, fused=None, reason=None, tally=tally)
+    return [record.copy() for _ in range(count)]
 
 
 def note_fused(record: Record, what: str) -> None:

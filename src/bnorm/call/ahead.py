@@ -1,0 +1,55 @@
+"""Compile the kernels that later calls are known to need, all at once and so side by side."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+
+from bnorm import settings
+from bnorm.arrays import NUMPY
+from bnorm.backend import native
+from bnorm.definition.activations import TABLE, Activation, parse
+from bnorm.definition.problem import Problem
+from bnorm.dispatch import eligibility
+from bnorm.errors import UnsupportedError
+from bnorm.host import stacks
+
+
+def _forward(dtype: str, activation: Activation | None = None, residual: bool = False) -> Problem:
+    """The shape is any, since the kernels do not depend on it."""
+    return Problem("forward", 2, 1, 1, dtype, activation=activation, residual=residual)
+
+
+def _step(forward: Problem) -> tuple[Problem, Problem]:
+    return forward, forward.backward(None)
+
+
+def _usual(dtype: str) -> Iterator[Problem]:
+    for activation in None, *map(parse, TABLE):
+        yield from _step(_forward(dtype, activation))
+    for activation in None, Activation("relu"):
+        yield from _step(_forward(dtype, activation, residual=True))
+    for activation in map(parse, TABLE):  # A frozen layer keeps z or y in the place of x.
+        yield _forward(dtype, activation, residual=True).backward(None)._replace(gated=True)
+
+
+def usual(dtypes: Iterable[str]) -> None:
+    """Compile all that a call of these types can need, but for masks and rarer adds."""
+    problems = [problem for dtype in dtypes for problem in _usual(dtype)]
+    for problem in problems:
+        if reasons := eligibility.objections("native", problem, NUMPY, strict=True):
+            raise UnsupportedError(f"the native kernels cannot be compiled: {'; '.join(reasons)}")
+    native.BACKEND.compile_ahead(problems)
+
+
+@functools.lru_cache(maxsize=64)
+def for_training(dtype: str, fused: tuple[str, ...], now: settings.Settings) -> None:
+    """Compile a step on the CPU, and a backward through each activation that may be fused.
+
+    It is only a head start. If it fails, each call compiles what it needs, and reports why not.
+    """
+    problems = [*_step(_forward(dtype)), *(_forward(dtype, parse(n)).backward(None) for n in fused)]
+    if now.prefer[:1] not in ((), ("native",)) or stacks.this.is_small:
+        return
+    if not any(eligibility.objections("native", problem, NUMPY) for problem in problems):
+        with contextlib.suppress(Exception):
+            native.BACKEND.compile_ahead(problems)
