@@ -51,7 +51,9 @@ def main() -> None:
     rounds = [(timed("fuse"), timed(models.RELEASED)) for _ in range(arguments.rounds)]
     print(f"| First step, {os.cpu_count()} cores | Seconds | Of the release's | After `warm` |")
     print("|---|--:|--:|--:|")
-    for i, (name, warmed) in enumerate(zip(("float32", "then bfloat16"), timed("fuse", True), strict=True)):
+    for i, (name, warmed) in enumerate(
+        zip(("float32", "then bfloat16"), timed("fuse", True), strict=True)
+    ):
         ours, released = ([each[i] for each in side] for side in zip(*rounds, strict=True))
         share = f"{harness.speedup(ours, released):.0%}"
         harness.row(name, f"{statistics.median(ours):.1f}", share, f"{warmed:.2f}")

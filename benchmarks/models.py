@@ -59,7 +59,10 @@ def speeds(case: str, allocator: str, rounds: int, sides: Sequence[str]) -> dict
     with contextlib.ExitStack() as children:
         steps = {}
         for side in sides:
-            command, variables = _command("serve", *case.split(), side), variables_for(side, allocator)
+            command, variables = (
+                _command("serve", *case.split(), side),
+                variables_for(side, allocator),
+            )
             child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables)
             steps[side] = functools.partial(_step_in, children.enter_context(child))
         losses = [step() for step in steps.values()]

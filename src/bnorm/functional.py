@@ -27,7 +27,9 @@ class Saved:
 
     __slots__ = ("_call", "_residual", "_stamps", "_step", "_tape", "_x")
 
-    def __init__(self, tape: run.Tape, x: Array, residual: Array, step: steps.Step | None = None) -> None:
+    def __init__(
+        self, tape: run.Tape, x: Array, residual: Array, step: steps.Step | None = None
+    ) -> None:
         self._tape, self._call, self._x, self._step = tape, tape.call, x, step
         self._residual = None if residual is None or not tape.call.problem.activation else residual
         self._stamps = stamp(x), None if self._residual is None else stamp(residual)

@@ -71,7 +71,8 @@ def test_processes_share_an_empty_cache_and_mend_a_damaged_one(tmp_path):
     for child in [start("-c", INFER, **cache) for _ in range(3)]:
         assert finish(child).stdout.startswith("2.0")
     # Only what was called was compiled, and a cached kernel does not need Numba.
-    (kernel,) = (tmp_path / "kernels").iterdir()
+    core, kernel = sorted((tmp_path / "kernels").iterdir())
+    assert (core.name[:12], kernel.name[:14]) == ("core-float32", "sweeps-float32")
     assert python(INFER, **cache).stdout == "2.0 False"
     kernel.write_bytes(kernel.read_bytes()[:-100])
     assert python(INFER, **cache).stdout == "2.0 True"
@@ -98,9 +99,11 @@ def test_an_edited_kernel_is_never_stale(tmp_path):
     # A module that the kernel only imports, with its size and time kept.
     source = tmp_path / "bnorm/backend/native/kernels/vectors.py"
     before = source.stat()
-    source.write_text(source.read_text().replace('operator.sub, "fsub"', 'operator.sub, "fadd"'))
+    source.write_text(
+        source.read_text().replace('operator.truediv, "fdiv"', 'operator.truediv, "fmul"')
+    )
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert python(INFER, **variables).stdout == "3.0 True"
+    assert python(INFER, **variables).stdout == "8.0 True"
 
 
 HALVES = """

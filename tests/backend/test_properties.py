@@ -115,6 +115,8 @@ def test_against_the_oracle(
         (700, 2100),
         (400, 40, 7, 7),
         (1, 1, 900_001),
+        (256, 1000),
+        (130, 300, 3),
     ],
 )
 def test_bit_identical_at_any_thread_count(random, shape):
@@ -126,7 +128,7 @@ def test_bit_identical_at_any_thread_count(random, shape):
     # One channel takes the second, float64 pass.
     x[:, 0] *= 1e25
     results = set()
-    for threads in (1, 2, 3, 5, 16):
+    for threads in (1, 2, 3, 5, 16, 64):
         with bnorm.config(threads=threads):
             got = Rig("native").train(x, weight, bias, dy=dy)
         results.add(b"".join(a.tobytes() for a in (got.y, got.mean, got.var, *got.grads[:3])))

@@ -4,7 +4,7 @@ import torch
 from support import noise
 
 import bnorm
-from bnorm.backend.native import compiler
+from bnorm.backend.native import building
 from bnorm.definition.activations import TABLE, parse
 from bnorm.torch.ops import composite
 
@@ -22,7 +22,7 @@ def test_a_new_slope_compiles_nothing(random, monkeypatch):
     x = noise(random, (8, 3))
     z = bnorm.forward(x)[0]
     bnorm.forward(x, activation="leaky_relu")
-    monkeypatch.setattr(compiler, "_object_code", None)
+    monkeypatch.setattr(building, "_compile", None)
     for slope in 0, 0.3, -7, np.float32(2):
         y, _ = bnorm.forward(x, activation=("leaky_relu", slope), backend="native")
         np.testing.assert_allclose(y, np.where(z < 0, z * slope, z), rtol=1e-6)

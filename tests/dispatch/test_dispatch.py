@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import gc
 import logging
 import threading
@@ -15,7 +16,7 @@ import bnorm
 from bnorm import settings
 from bnorm.backend import registry
 from bnorm.backend.base import Kernel
-from bnorm.backend.native import compiler
+from bnorm.backend.native import building
 from bnorm.dispatch import cache, choice
 
 X = np.random.default_rng(0).standard_normal((8, 16, 4, 4), np.float32)
@@ -167,6 +168,20 @@ def test_config_checks_at_once(bad):
         bnorm.config(**bad)
 
 
+def test_a_setting_ends_with_its_block_in_a_thread_that_copied_it():
+    """A free-threaded Python gives each new thread such a copy."""
+
+    def winner():
+        return bnorm.forward(X)[1].backend
+
+    with bnorm.config(prefer="onednn"):
+        with bnorm.config(prefer="reference"):
+            worker = contextvars.copy_context()
+            seen = [worker.run(winner)]
+        seen.append(worker.run(winner))
+    assert [*seen, worker.run(winner)] == ["reference", "onednn", "native"]
+
+
 def test_config_nests_and_stays_in_its_thread_or_task():
     def winner():
         return bnorm.forward(X)[1].backend
@@ -266,7 +281,7 @@ def test_the_cache_counts_hits_and_misses(fresh):
 
 def test_ten_thousand_shapes_compile_nothing_and_keep_memory_flat(fresh, monkeypatch):
     bnorm.forward(X)
-    monkeypatch.setattr(compiler, "_object_code", fail(AssertionError("compiled")))
+    monkeypatch.setattr(building, "_compile", fail(AssertionError("compiled")))
     room, sizes = np.ones(200_000, np.float32), []
     # Plans for large outputs hold more objects, so both counts follow the same shapes.
     for n in [*range(10_000), *range(3_000)]:

@@ -1,6 +1,6 @@
 from support import python
 
-from bnorm.backend.native import compiler
+from bnorm.backend.native import building
 from bnorm.host import sources
 
 
@@ -21,7 +21,7 @@ def test_the_kernels_hash_covers_every_module_that_a_compilation_runs():
     used = python(code).stdout.split()
     assert "bnorm.definition.running" in used
     # These two give the definition its types and its errors, and no code for a kernel.
-    hashed = *compiler.PACKAGES, "bnorm.arrays.base", "bnorm.errors"
+    hashed = *building.PACKAGES, "bnorm.arrays.base", "bnorm.errors"
     assert [name for name in used if not name.startswith(hashed)] == []
 
 

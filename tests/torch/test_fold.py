@@ -48,6 +48,14 @@ def test_each_kind_of_pair(before, norm, x):
     assert folded(nn.Sequential(before, norm), x) == []
 
 
+def test_a_subclass_that_stays_keeps_its_options():
+    model = bt.fuse(nn.Sequential(NormAct(4), nn.Conv2d(4, 6, 1), NormAct(6)))
+    model[0].frozen = model[2].frozen = True
+    assert len(folded(model)) == 1
+    want = model(X)
+    same(model.train()(X), want)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_types_and_layouts_stay(dtype):
     model = trained(nn.Sequential(nn.Conv2d(4, 6, 3, bias=False), nn.BatchNorm2d(6)))

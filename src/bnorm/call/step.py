@@ -200,7 +200,9 @@ def find(x: Array, arrays: Arrays, conditions: Hashable) -> Step | None:
     return None
 
 
-def first(op: str, inputs: Inputs, options: Options, conditions: Hashable) -> tuple[Step, Array, Tape]:
+def first(
+    op: str, inputs: Inputs, options: Options, conditions: Hashable
+) -> tuple[Step, Array, Tape]:
     """Run a call of the public functions, and keep its step for `find` under these conditions."""
     step = Step(run.plan_forward(op, inputs, options))
     y, tape = step.compute(inputs)

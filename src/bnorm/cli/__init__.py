@@ -15,7 +15,15 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_COMMANDS = info.info, explain.explain, compare.compare, tune.tune, warm.warm, check.check, onnx.onnx
+_COMMANDS = (
+    info.info,
+    explain.explain,
+    compare.compare,
+    tune.tune,
+    warm.warm,
+    check.check,
+    onnx.onnx,
+)
 for command in _COMMANDS:
     app.command()(command)
 

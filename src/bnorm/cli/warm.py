@@ -33,4 +33,6 @@ def warm(
         raise Error(f"kernels cannot be kept in {folder}: {fault}. Set BNORM_CACHE_DIR elsewhere")
     ahead.usual(dtypes)
     print(f"The kernels for {' and '.join(dtypes)} are in {as_text(os.fspath(folder))}.")
-    print(f"They serve this kind of processor ({processor.target().cpu}); another compiles its own.")
+    print(
+        f"They serve this kind of processor ({processor.target().cpu}); another compiles its own."
+    )

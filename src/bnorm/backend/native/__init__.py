@@ -31,7 +31,9 @@ class Native(Backend):
     def compile_ahead(self, problems: Iterable[Problem]) -> None:
         from bnorm.backend.native import compiler, scheduling
 
-        compiler.load(spec for problem in problems for spec in scheduling.specs_of(problem).values())
+        compiler.load(
+            spec for problem in problems for spec in scheduling.specs_of(problem).values()
+        )
 
     def prepare_update(
         self, problem: Problem, library: Library, running: Running, count: int

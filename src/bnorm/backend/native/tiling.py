@@ -60,7 +60,9 @@ def _planes(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
     group = _even_share(channels, min(max(TILE // 2 // count, 1), MAX_WIDTH))
     parts = _divide_up(outer, rows) * pieces
     groups = _divide_up(channels, group)
-    return Tiling(outer, channels, inner, True, group, groups, parts, rows, 1, piece, pieces, group, rows)
+    return Tiling(
+        outer, channels, inner, True, group, groups, parts, rows, 1, piece, pieces, group, rows
+    )
 
 
 def tile_in_order(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
@@ -135,7 +137,9 @@ def _columns(outer: int, channels: int, inner: int, itemsize: int, may_fold: boo
     parts = parts if parts < 3 else (parts + 2) // 4 * 4
     rows = _round_up(_divide_up(outer, min(parts, most_parts)), fold)
     parts = _divide_up(outer, rows)
-    return Tiling(outer, channels, inner, False, group, groups, parts, rows, fold, inner, 1, group, rows)
+    return Tiling(
+        outer, channels, inner, False, group, groups, parts, rows, fold, inner, 1, group, rows
+    )
 
 
 def _whole_vectors(length: int) -> int:

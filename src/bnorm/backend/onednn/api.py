@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import os
-import site
 import platform
+import site
 import sys
 import weakref
 from collections.abc import Iterator, Sequence

@@ -77,7 +77,10 @@ def _work(job: Job, table: Pointer, own_block: Pointer, counters: Pointer, seat:
             if job.by_group:
                 _through_all_phases(job, table, own_block, group)
             else:
-                block, last = advance(blocks, group * job.block), last if group == last_group else -1
+                block, last = (
+                    advance(blocks, group * job.block),
+                    last if group == last_group else -1,
+                )
                 if step(job, table, block, phase, group, task, last):
                     fetch_add(counters, _DOUBTED, 1)
             finished, last_group, last = finished + 1, group, task

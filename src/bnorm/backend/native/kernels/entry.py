@@ -38,7 +38,8 @@ def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
     arguments = ", ".join(["ptr %job", *(f"i64 %{name}" for name in integers)])
     inner = compiled.fndesc.mangled_name
     wrapper = llvm.parse_assembly(_WRAPPER.format(inner=inner, entry=ENTRY, arguments=arguments))
-    wrapper.triple, wrapper.data_layout = module.triple, module.data_layout
+    for each in module, wrapper:
+        each.triple, each.data_layout = machine.triple, str(machine.target_data)
     module.link_in(wrapper)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != ENTRY:

@@ -11,7 +11,17 @@ from bnorm.backend.native.job import LANES, SAMPLES, Spec
 from bnorm.backend.native.kernels.activations import formula
 from bnorm.backend.native.kernels.channels import pick, read, set_statistic, statistic
 from bnorm.backend.native.kernels.loops import Recipe
-from bnorm.backend.native.kernels.memory import address_of, advance, doubles, integers, load, prefetch, rounded, stack, zeros
+from bnorm.backend.native.kernels.memory import (
+    address_of,
+    advance,
+    doubles,
+    integers,
+    load,
+    prefetch,
+    rounded,
+    stack,
+    zeros,
+)
 from bnorm.backend.native.kernels.pipeline import inline, jit
 from bnorm.backend.native.kernels.sweeps import put
 from bnorm.backend.native.kernels.tiles import Tensors, selector

@@ -84,7 +84,9 @@ def _added_in_order(job: Job, block: Pointer, c: int) -> tuple[Vec, Vec]:
 
 
 @inline
-def _merge(job: Job, table: Pointer, block: Pointer, again: bool, first: int, c: int, n: int) -> bool:
+def _merge(
+    job: Job, table: Pointer, block: Pointer, again: bool, first: int, c: int, n: int
+) -> bool:
     """Add up the parts' sums of `n` channels, and settle them unless one needs a second pass."""
     if again and not any_among(_doubted(job, block, c), n):
         return False
@@ -150,6 +152,9 @@ def step(
     if channels > 0 and (phase == SUM or is_in_doubt):
         if part == 0 or not task - part <= last < task - part + job.parts:
             _tabulate(job, table, block, phase, first, channels, part)
-        table_at, sums_at = address_of(table), address_of(advance(block, (PARTS + 2 * part) * job.pitch))
+        table_at, sums_at = (
+            address_of(table),
+            address_of(advance(block, (PARTS + 2 * part) * job.pitch)),
+        )
         call_address(job.sums, (address_of(job), table_at, first, channels, part, phase, sums_at))
     return False

@@ -13,7 +13,15 @@ from numba.extending import intrinsic
 from bnorm.backend.native.job import LANES, MAX_WIDTH
 from bnorm.backend.native.kernels.memory import advance, load, narrowed, store, zeros
 from bnorm.backend.native.kernels.pipeline import inline, jit
-from bnorm.backend.native.kernels.vectors import I64, Intrinsic, Pointer, Vec, Vector, broadcast, like
+from bnorm.backend.native.kernels.vectors import (
+    I64,
+    Intrinsic,
+    Pointer,
+    Vec,
+    Vector,
+    broadcast,
+    like,
+)
 
 ROWS = 5
 # A vector may start in the last column. One spare vector follows, for `spread`. The padding also

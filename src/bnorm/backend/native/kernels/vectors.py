@@ -178,7 +178,9 @@ def fma(typing: Any, a: Vec, b: Vec, c: Vec) -> Intrinsic:
 
 def _define_function(name: str) -> Any:
     def emit(builder: ir.IRBuilder, arg: ir.Value) -> ir.Value:
-        return call(builder, f"llvm.{name}.v{LANES}{arg.type.element.intrinsic_name}", arg.type, arg)
+        return call(
+            builder, f"llvm.{name}.v{LANES}{arg.type.element.intrinsic_name}", arg.type, arg
+        )
 
     return intrinsic(lambda typing, value: _lanewise(emit, value))
 
