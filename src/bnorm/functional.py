@@ -1,6 +1,7 @@
 """The operator: `forward`, `backward` and `infer`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -100,7 +101,7 @@ def forward(
     if type(x) in GUARDED and out is residual is mask is ghost is None:
         arrays = x, weight, bias, mean, var, None
         # True equals 1, and is no axis.
-        conditions = "forward", axis, eps, activation, backend, type(axis), type(eps)
+        conditions: Any = "forward", axis, eps, activation, backend, type(axis), type(eps)
         if step := steps.find(x, arrays, conditions):
             y, tape = step.forward(x, arrays)
         else:
@@ -133,7 +134,7 @@ def infer(
         refuse_gradients(x, weight, bias, residual)
     if type(x) in GUARDED and out is residual is mask is None:
         arrays = x, weight, bias, mean, var, None
-        conditions = "infer", axis, eps, activation, backend, type(axis), type(eps)
+        conditions: Any = "infer", axis, eps, activation, backend, type(axis), type(eps)
         if step := steps.find(x, arrays, conditions):
             return step.infer(x, arrays)
         options = Options(axis, eps, activation, backend)

@@ -36,7 +36,7 @@ def test_a_models_first_layer_asks_for_every_kernel_of_its_step(fresh, monkeypat
     ahead.for_training.cache_clear()
     layers = nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LeakyReLU()
     model = bnorm.torch.fuse(nn.Sequential(*layers, nn.BatchNorm1d(4)))
-    model(torch.randn(8, 4)).sum().backward()
+    model(torch.randn(8, 4, requires_grad=True)).sum().backward()
     first, *later = map(set, asked)
     assert first == set.union(*later)
 

@@ -47,7 +47,7 @@ def test_every_thread_gets_work(shape, threads, op):
 def test_no_thread_gets_twice_the_others_work_for_want_of_a_seat():
     for channels in range(40, 400, 7):
         seats, tasks = tasks_of(Problem("forward", 1, channels, 3136, "float32", threads=128))
-        assert tasks <= seats or tasks >= 3 * seats, channels
+        assert -(-tasks // seats) * seats <= 1.25 * tasks, channels
 
 
 def test_the_merge_of_many_parts_is_shared():

@@ -118,7 +118,7 @@ def test_an_x_that_shrank_after_forward_never_reaches_a_kernel():
     saved = bnorm.forward(x)[1]
     bnorm.backward(X, saved)
     x.resize(2, refcheck=False)
-    with pytest.raises(ValueError, match="x has shape"):
+    with pytest.raises(ValueError, match="changed in place"):
         bnorm.backward(X, saved)
 
 

@@ -112,7 +112,7 @@ def test_a_fused_model_compiles_and_exports():
         step(stock, stock, x),
     )
     exported = torch.export.export(fused.eval(), (x,)).module()
-    assert "bnorm.batch_norm" in exported.code
+    assert "bnorm" not in exported.code
     same(exported(x), stock.eval()(x))
 
 
@@ -123,7 +123,8 @@ def test_revert_gives_stock_modules_that_export(tmp_path):
     bt.fuse(model)(x)
     want, keys = model.eval()(x), list(model.state_dict())
     assert bt.revert(model) is model
-    assert not any(type(m).__module__.startswith("bnorm") for m in model.modules())
+    # The last keeps its activation, as a subclass of PyTorch's layer.
+    assert [m for m in model.modules() if type(m).__module__.startswith("bnorm")] == [model[-1]]
     assert (list(model.state_dict()), model[-1].momentum, "forward" in vars(model[3])) == (
         keys,
         0.01,

@@ -182,8 +182,9 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
 
 
 def describe(tiling: job.Tiling, schedule: job.Schedule) -> str:
+    kind, across = "planes" if tiling.planar else "columns", tiling.groups * tiling.strips
     return (
-        f"{'planes' if tiling.planar else 'columns'} in {tiling.groups * tiling.strips} x {tiling.parts} tiles, "
+        f"{kind} in {across} x {tiling.parts} tiles, "
         f"{'group by group' if schedule.by_group else 'stage by stage'}, "
         f"{thread_count(schedule.seats)}, "
         f"{'streaming' if schedule.stream else 'cached'} stores"

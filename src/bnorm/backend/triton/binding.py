@@ -42,7 +42,9 @@ def _compiled(
     names = kernel.arg_names
     hints = {(names.index(name),): [["tt.divisibility", ALIGNMENT]] for name in aligned}
     source = ASTSource(kernel, dict(zip(names, types, strict=True)), dict(constants), hints)
-    return triton.compile(source, options=_OPTIONS)
+    # Left to itself, ptxas spills in a kernel that has no tiles, to fit more of its few programs.
+    registers = {} if "PLANAR" in names else {"maxnreg": 128}
+    return triton.compile(source, options=_OPTIONS | registers)
 
 
 class Compiler:

@@ -156,7 +156,7 @@ def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
         return comparison.outputs_of(model, inputs, keywords)
 
     # These are watched as their own classes, and get bnorm's back if they stay.
-    with_options = {
+    with_options: dict[nn.Module, _Snapshot] = {
         module: _Snapshot.of(module)
         for module in modules
         if isinstance(module, Ours) and not module._bnorm_can_revert()

@@ -11,7 +11,7 @@ from bnorm.backend.native import processor
 from bnorm.backend.native.kernels.pipeline import jit
 from bnorm.backend.native.kernels.vectors import I32, I64, Intrinsic, Pointer, call
 
-# A pause takes 10 to 140 cycles, so these last about as long as another thread's tile: 70 us on Zen.
+# A pause takes 10 to 140 cycles, so these last about as long as a tile does: 70 us on Zen.
 _SPINS = 4000
 _MICROSECONDS_ASLEEP = 10
 

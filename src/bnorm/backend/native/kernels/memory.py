@@ -107,7 +107,7 @@ def zeros(typing: Any, pointer: Pointer) -> Intrinsic:
 
 @intrinsic
 def rounded(typing: Any, pointer: Pointer, value: Vec) -> Intrinsic:
-    """A vector of float64, rounded to the precision in which this pointer's values are worked on."""
+    """A vector of float64, rounded to the precision of the type that `load` gives."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         narrow = context.get_value_type(Vector(_working(pointer.dtype)))
