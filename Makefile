@@ -44,6 +44,7 @@ test-gpu:
 bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/allocators.py
 	$(BIN)/python benchmarks/operator_speed.py
+	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/safety.py
 	$(BIN)/python benchmarks/activations.py
@@ -51,6 +52,7 @@ bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/gpu_host.py
 	$(MODELS)/bin/python benchmarks/small_work.py
 	$(MODELS)/bin/python benchmarks/models.py
+	$(MODELS)/bin/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/chart.py
 
 $(BIN)/python:

@@ -134,7 +134,7 @@ def memory_table(names: Sequence[str]) -> dict[str, dict[str, int]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tables = ["speed", "release", "memory", "inference", "compile"]
+    tables = ["speed", "memory", "inference", "compile"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--models", nargs="+", choices=networks.NETWORKS, default=networks.NETWORKS)
     parser.add_argument("--release", default=RELEASE, help="the commit to compare with")
@@ -149,11 +149,10 @@ def main() -> None:
 
     names, rounds = list(arguments.models), arguments.rounds
     cases = [f"{name} {layout}" for name in names for layout in ("NCHW", "NHWC")]
-    if "release" in arguments.tables:
+    if "speed" in arguments.tables:
         unpack_release(arguments.release)
     makers = {
-        "speed": lambda: speed_table("Training", cases, rounds, SIDES),
-        "release": lambda: speed_table("Training", cases, rounds, ("stock", "fuse", RELEASED)),
+        "speed": lambda: speed_table("Training", cases, rounds, (*SIDES, RELEASED)),
         "memory": lambda: memory_table(names),
         "inference": lambda: speed_table("Inference", cases, rounds, INFERRING),
         "compile": lambda: speed_table("Under torch.compile", cases[:1], rounds, COMPILED),

@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained ResNet-50 on handwritten digits for one epoch, through `fuse`."""
+"""Fine-tune a pretrained ResNet-50 on handwritten digits for a few steps, through `fuse`."""
 
 import os
 
@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 import bnorm
 import bnorm.torch
 
-NAME, STEPS, BATCH, HELD_OUT = "microsoft/resnet-50", 48, 32, 256
+NAME, STEPS, BATCH, HELD_OUT = "microsoft/resnet-50", 36, 16, 256
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler, which `compare` uses
 hf.logging.set_verbosity_error()
@@ -32,7 +32,7 @@ order = torch.randperm(len(images))
 held_out, batches = order[:HELD_OUT], order[HELD_OUT:].split(BATCH)[:STEPS]
 
 
-def batch(rows: torch.Tensor, size: int = 32) -> torch.Tensor:
+def batch(rows: torch.Tensor, size: int = 64) -> torch.Tensor:
     return F.interpolate(images[rows], size=size, mode="bilinear").repeat(1, 3, 1, 1)
 
 
@@ -44,15 +44,21 @@ def accuracy() -> float:
 
 
 model = bnorm.torch.fuse(model.train())
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+# The classifier starts from nothing, so it learns faster than the layers before it.
+body, head = model.resnet.parameters(), model.classifier.parameters()
+optimizer = torch.optim.AdamW([{"params": body}, {"params": head, "lr": 1e-2}], 1e-3, fused=True)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 print(f"Before: {accuracy():.0%} of {HELD_OUT} held-out digits are right.")
 for step, rows in enumerate(batches, 1):
     optimizer.zero_grad()
     loss = model(batch(rows), labels=labels[rows]).loss
     loss.backward()
     optimizer.step()
-    if step == 1 or step % 8 == 0:
+    schedule.step()
+    if step == 1 or step % 6 == 0:
         print(f"step {step:2}  loss {loss.item():.2f}", flush=True)
+# After so few steps, the running statistics still lag behind the weights.
+bnorm.torch.recalibrate(model, [batch(rows) for rows in batches[-8:]])
 print(f"After: {accuracy():.0%} of them are right.")
 
 optimizer.zero_grad()

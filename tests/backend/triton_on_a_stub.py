@@ -192,8 +192,9 @@ def machine_code():
     for kernel in compiled:
         # The only atomic counts programs, so no sum depends on their order.
         assert kernel.asm["ptx"].count("atom.") <= (kernel.name in ("apply", "fill_stats"))
-        # For sm_80, ptxas spills 8 bytes after the loop of `moment_sums`, to stay at 64 registers.
-        code = main_loop_in(sass(kernel)) if kernel.name == "moment_sums" else sass(kernel)
+        # For sm_80, ptxas spills 8 bytes outside the loops of these two, to stay at 64 registers.
+        may_spill = kernel.name in ("moment_sums", "apply")
+        code = main_loop_in(sass(kernel)) if may_spill else sass(kernel)
         assert not re.search(r"\b(LDL|STL)", code), (kernel.name, kernel.src.constants)
 
 

@@ -10,7 +10,7 @@ VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
 # Waking a thread and joining it take about 4 us, in which one thread gets through this much.
 BYTES_PER_THREAD = 1 << 17
-# The statistics of a channel of planes take as long as this much data, beside its own.
+# The statistics of a channel of planes take as long as this much data. Stored ones take half.
 BYTES_FOR_A_CHANNEL = 512
 # A task of a merge has at least so many sums of parts to add up, counting 16 for each channel's own
 # formulas. That takes about 1 us.
@@ -52,8 +52,8 @@ def specs_of(problem: Problem) -> dict[str, job.Spec]:
 
 def _seats(problem: Problem, variant: str) -> int:
     work = problem.size * max(ITEMSIZES[problem.dtype], 4)  # Half types take as long as float32.
-    if problem.inner >= job.LANES and not problem.frozen:
-        work += problem.channels * BYTES_FOR_A_CHANNEL
+    if problem.inner >= job.LANES:
+        work += problem.channels * BYTES_FOR_A_CHANNEL // (2 if problem.frozen else 1)
     most = 1 if variant == "one thread" else max(work // BYTES_PER_THREAD, 1)
     return min(problem.threads, most)
 

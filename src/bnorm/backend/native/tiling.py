@@ -14,8 +14,8 @@ from bnorm.backend.native.job import LANES, MAX_WIDTH, Tiling
 # Values in a tile, which is also the unit of work for a thread. On the standard suite, 2^15 and
 # 2^17 each win some cases, by about the noise between runs.
 TILE = 1 << 16
-# A small tensor is cut finer, though not below this, so that 1 MB gives work to eight threads.
-SMALL_TILE_BYTES, TILES_IN_SMALL = 1 << 17, 32
+# From this size on, a tensor has tiles for eight threads. At 0.8 MB that would cost two threads 5%.
+SHARED_BYTES, FEWEST_TILES = 1 << 20, 8
 # Columns in the narrowest strip. In float32 each row of it is then a run of eight cache lines.
 NARROWEST = 128
 # Short planes are cheaper side by side, as columns, if there are rows enough to repay a table with
@@ -48,7 +48,7 @@ def tile_run(outer: int, channels: int, inner: int, itemsize: int, masked: bool)
 
 
 def _tile_size(values: int, itemsize: int) -> int:
-    return min(max(values // TILES_IN_SMALL, SMALL_TILE_BYTES // itemsize), TILE)
+    return TILE if values * itemsize < SHARED_BYTES else min(values // FEWEST_TILES, TILE)
 
 
 def _planes(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
