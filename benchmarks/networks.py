@@ -76,22 +76,14 @@ def predictor(name: str, side: str, channels_last: bool, size: int) -> Callable[
     return predict
 
 
-def stepper(
-    name: str,
-    side: str,
-    channels_last: bool,
-    size: int,
-    batch: int = 8,
-    device: str = "cpu",
-    dtype: torch.dtype = torch.float32,
-) -> Callable[[], torch.Tensor]:
-    """Forward, backward and SGD, under autocast for a half type. It returns the loss."""
+def stepper(name: str, side: str, channels_last: bool, size: int) -> Callable[[], torch.Tensor]:
+    """Forward, backward and SGD on a batch of 8. It returns the loss."""
     torch.manual_seed(0)
     model, blocks = NETWORKS[name]()
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    model = model.to(device, memory_format=layout).train()
-    x = torch.randn(batch, 3, size, size).to(device, memory_format=layout)
-    labels = torch.randint(1000, (batch,)).to(device)
+    model = model.to(memory_format=layout).train()
+    x = torch.randn(8, 3, size, size).to(memory_format=layout)
+    labels = torch.randint(1000, (8,))
     if "fuse" in side or side == "recompute":
         bnorm.torch.fuse(model, recompute=side == "recompute")
     if "convert" in side:
@@ -103,9 +95,8 @@ def stepper(
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def step() -> torch.Tensor:
-        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-            output = call(x)
-            loss = nn.functional.cross_entropy(getattr(output, "logits", output), labels)
+        output = call(x)
+        loss = nn.functional.cross_entropy(getattr(output, "logits", output), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

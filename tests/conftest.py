@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 from rigs import SLOW_RIGS
 
+from bnorm.backend import triton
 from bnorm.backend.cudnn import api as cudnn_api
 from bnorm.dispatch import cache, health, store
 
@@ -119,6 +120,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    # The known-answer check of each kernel is slow here, and `test_triton` has it.
+    monkeypatch.setattr(triton.BACKEND, "miniature", lambda problem: None)
     cache.clear()
     yield
     cache.clear()
@@ -128,8 +131,7 @@ def interpreter(monkeypatch):
 def cudnn(interpreter, monkeypatch):
     """The double of cuDNN, with arrays that claim to be CuPy's. Call it to get another version."""
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    # The known-answer checks would be the same each time, and Triton's is slow.
-    monkeypatch.setattr(health, "_checked", {"triton"})
+    monkeypatch.setattr(health, "_checked", set())
 
     def install(version=92900):
         double = cudnn_double.Double(version)

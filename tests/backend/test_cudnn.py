@@ -209,7 +209,6 @@ def test_a_failure_at_first_use_falls_back(cudnn):
 
 
 def test_autotuning_on_a_device(cudnn, fresh):
-    health._checked.add("triton")
     with bnorm.config(autotune=True, prefer=[]):
         decision = bnorm.explain(RIG.put(X))
     assert (decision.backend, decision.chosen_by) == ("cudnn", "tuning")

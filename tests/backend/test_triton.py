@@ -1,11 +1,17 @@
 import numpy as np
 import pytest
+import torch
 from oracle import assert_matches, oracle
 from rigs import CudaRig, Rig, over
 from support import DATA, finish, noise, parameters, start
 
-from bnorm.backend.triton import grids
-from bnorm.dispatch import cache
+import bnorm
+import bnorm.torch as bt
+from bnorm.backend import triton
+from bnorm.backend.triton import grids, launch
+from bnorm.call import stages
+from bnorm.definition.operands import Inputs, Options, Sums, Wanted
+from bnorm.dispatch import cache, health, miniatures
 
 on_triton = over([Rig("triton", fixtures=["interpreter"]), CudaRig("triton")])
 COUNTED = [
@@ -72,3 +78,70 @@ def test_the_longest_float32_run(rig, random, monkeypatch, data):
     got = rig.train(x, *given, dy=dy)
     cache.clear()
     assert_matches(got, oracle(x, *given, dy=dy))
+
+
+@on_triton
+@pytest.mark.parametrize(
+    "options", [{}, {"activation": "silu", "residual": True}, {"activation": "relu"}], ids=str
+)
+@pytest.mark.parametrize("shape", [(64, 3, 40), (500, 3)])
+def test_a_gradient_at_the_top_of_the_range(rig, random, shape, options):
+    x, dy = noise(random, shape) * 30, random.uniform(0.2, 1, shape).astype(np.float32)
+    dy[:, 0] *= 3e38 * np.sign(x[:, 0])
+    dy[:, 1] *= 1e-30
+    options = options | ({"residual": noise(random, shape)} if "residual" in options else {})
+    # In float64 the parameters' gradients are finite too.
+    given = [each.astype(np.float64) for each in parameters(random, 3)]
+    got, want = rig.train(x, *given, dy=dy, **options), oracle(x, *given, dy=dy, **options)
+    for name in "x", "weight", "bias":
+        mine, exact = (
+            np.moveaxis(getattr(r.grads, name), -(name != "x") or 1, 0) for r in (got, want)
+        )
+        for channel in range(3):
+            size = np.abs(exact[channel]).max()
+            assert np.abs(mine[channel] - exact[channel]).max() < 1e-4 * size
+
+
+@pytest.fixture
+def checked(fresh, interpreter, monkeypatch):
+    """The miniatures that the known-answer check runs."""
+    ran, fault_of = [], miniatures.fault_of
+    monkeypatch.delattr(triton.BACKEND, "miniature")
+    monkeypatch.setattr(
+        miniatures, "fault_of", lambda k, p, lib: ran.append(p) or fault_of(k, p, lib)
+    )
+    return ran
+
+
+def test_each_kernel_is_checked_once_and_no_other(checked, random):
+    for batch in 2, 5:
+        x = noise(random, (batch, 3, 8), np.float16)
+        bnorm.backward(x, bnorm.forward(x, activation="relu", backend="triton")[1])
+    assert [(p.op, p.dtype, p.activation_name) for p in checked] == [
+        (op, "float16", "relu") for op in ("forward", "backward")
+    ]
+    assert all(grids.grid(*problem.shape, 8).splits == 2 for problem in checked)
+
+
+def test_the_check_takes_every_kind_of_problem(checked):
+    x, mask = torch.randn(6, 5, requires_grad=True), torch.ones(6, dtype=torch.bool)
+    with bnorm.config(prefer="triton"):
+        bt.BatchNorm1d(5, ghost=3, renorm=(2, 1), activation="relu")(
+            x, x, mask=mask
+        ).sum().backward()
+        bt.BatchNorm1d(5, affine=False).eval()(x.detach(), mask=mask)
+        tape, x = stages.moments(Inputs(x := x.detach()), Options()), x.detach()
+        tape = stages.followed_by(tape, None)
+        sums = Sums(stages.gradient_sums(tape, x, x, None, False), np.array([6.0]))
+        stages.input_gradient(tape, x, x, None, Wanted(frozenset("x")), sums)
+    assert [p.stage or p.op for p in checked] == [
+        *("forward", "backward", "infer", "moments", "sums", "input")
+    ]
+    assert health.loaded("triton").fault is None
+
+
+def test_a_wrong_kernel_is_never_used(checked, monkeypatch, random):
+    monkeypatch.setattr(launch.activations, "silu", launch.activations.relu)
+    x = noise(random, (8, 3))
+    with bnorm.config(prefer="triton"), pytest.warns(match="known-answer check: in forward, y is"):
+        assert bnorm.forward(x, activation="silu")[1].backend == "native"

@@ -90,9 +90,10 @@ def inference():
 
 
 def synchronized():
-    collectives = {name: mock.Mock() for name in ("all_gather", "all_reduce")}
+    collectives = {name: mock.Mock() for name in ("all_gather_single", "all_reduce")}
+    group = {"get_world_size": lambda group: 4, "get_backend": lambda group: "nccl"}
     with (
-        mock.patch.multiple(dist, get_world_size=lambda group: 4, **collectives),
+        mock.patch.multiple(dist, create=True, **group, **collectives),
         mock.patch.object(sync, "spans_processes", return_value=True),
     ):
         for adds in False, True:
@@ -189,6 +190,12 @@ def machine_code():
         assert vector == 1 or all(".v" in access for access in accesses), (kernel.name, accesses)
         assert ".f64" not in loop, kernel.name
         assert "bar.sync" not in loop, kernel.name
+        # Every thread runs these, at 1/64 of float32's rate on a GeForce card. The two divisions
+        # are the running update's, in one program.
+        slow = re.findall(r"(?:div|sqrt|rcp)\S*\.f64", kernel.asm["ptx"])
+        assert len(slow) <= 2 * (kernel.name == "apply"), kernel.name
+        if kernel.name in ("gradient_sums", "input_gradient"):
+            assert kernel.asm["ptx"].count("mul.rn.f64") < 16, kernel.name
     for kernel in compiled:
         # The only atomic counts programs, so no sum depends on their order.
         assert kernel.asm["ptx"].count("atom.") <= (kernel.name in ("apply", "fill_stats"))

@@ -16,6 +16,7 @@ import bnorm
 import bnorm.torch as bt
 
 RANK, DEVICE = int(sys.argv[1]), sys.argv[3]
+torch.backends.cudnn.allow_tf32 = False  # Its rounding is far beyond the tolerances here.
 
 
 def against_the_joined_batch(parts, mask=None, **options):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,7 +18,7 @@ import bnorm.torch as bt
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.backend.triton import grids
 from bnorm.call import stages, update
-from bnorm.dispatch import cache, choice, health
+from bnorm.dispatch import cache, choice
 from bnorm.torch.ops import contest
 
 LAST = torch.channels_last
@@ -127,11 +128,10 @@ def test_autotuning_may_settle_on_pytorch(device, fresh, monkeypatch, seconds, i
             name: side() or (seconds if name == "pytorch" else 1.0) for name, side in sides.items()
         }
 
-    health._checked.add("triton")
     monkeypatch.setattr(contest, "interleaved_medians", timed)
     stock = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()).to(device)
     fused, x = bt.fuse(copy.deepcopy(stock)), torch.randn(8, 3, device=device)
-    with bnorm.config(autotune=True), pytest.warns() if is_stock else contextlib.nullcontext():
+    with bnorm.config(autotune=True):
         y = checkpoint(fused, x, use_reentrant=False)
         same(fused.state_dict(), trained(stock, x) and stock.state_dict())
         y.sum().backward()
@@ -194,9 +194,15 @@ def on_a_side_stream():
     main.wait_stream(side)
 
 
+@pytest.fixture(params=[(), "triton"], ids=["by default", "on Triton"])
+def either_route(request):
+    with bnorm.config(prefer=request.param), torch.backends.cudnn.flags(True, allow_tf32=False):
+        yield
+
+
 @pytest.mark.gpu
-def test_real_streams():
-    stock, x = Forks().cuda(), torch.randn(1 << 22, 3, device="cuda")
+def test_real_streams(either_route):
+    stock, x = Forks().cuda(), torch.randn(1 << 20, 3, device="cuda")
     fused = bt.fuse(copy.deepcopy(stock), recompute=True)
     for elsewhere in [contextlib.nullcontext] * 3 + [on_a_side_stream] * 2:
         with on_a_side_stream():
@@ -207,8 +213,7 @@ def test_real_streams():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", [False, True])
-@torch.backends.cudnn.flags(True, allow_tf32=False)
-def test_a_real_graph_and_no_waiting(recompute):
+def test_a_real_graph_and_no_waiting(either_route, recompute):
     stock, x = small_network().cuda(), torch.randn(8, 2, 16, 16, device="cuda")
     fused, graph = bt.fuse(copy.deepcopy(stock), recompute), torch.cuda.CUDAGraph()
     with on_a_side_stream():
@@ -227,3 +232,13 @@ def test_a_real_graph_and_no_waiting(recompute):
         graph.replay()
         assert_close(got, trained(stock, x), rtol=1e-3, atol=1e-3)
     same(fused.state_dict(), stock.state_dict())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stream", [None, 1, 2])
+def test_an_array_that_names_a_default_stream(stream):
+    x = torch.randn(8, 3, device="cuda")
+    array = SimpleNamespace(
+        __cuda_array_interface__=x.__cuda_array_interface__ | {"stream": stream}
+    )
+    assert torch.equal(TORCH.borrow(array), x)

@@ -25,6 +25,7 @@ _storage, _offset = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
 _room = torch.UntypedStorage.nbytes
 _SAME_SIZE = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
+_LEGACY_DEFAULT_STREAM, _THREADS_DEFAULT_STREAM = 1, 2  # as the CUDA array interface names them
 INTERCEPTORS = (
     torch._C._are_functorch_transforms_active,
     torch._C._len_torch_dispatch_stack,
@@ -227,8 +228,13 @@ class _Torch(Library):
             return torch.from_dlpack(array)
         # The interface names the stream that is still writing, and PyTorch does not wait for it.
         tensor, handle = torch.as_tensor(array), array.__cuda_array_interface__.get("stream")
-        if handle is not None:
-            producer = torch.cuda.ExternalStream(handle, tensor.device)
+        if handle == _THREADS_DEFAULT_STREAM:  # PyTorch has no object for this one.
+            torch.cuda.synchronize(tensor.device)
+        elif handle is not None:
+            if handle == _LEGACY_DEFAULT_STREAM:
+                producer = torch.cuda.default_stream(tensor.device)
+            else:
+                producer = torch.cuda.ExternalStream(handle, tensor.device)
             torch.cuda.current_stream(tensor.device).wait_stream(producer)
         return tensor
 

@@ -104,7 +104,7 @@ class Support(NamedTuple):
 class Backend(ABC):
     name: str
     support: Support
-    # Code that bnorm does not control must pass a known-answer check before it is used.
+    # A vendor's library must pass a known-answer check before it is used.
     needs_check = False
     # Unless it is given `AS_IT_IS`, it hands the calls that it would get wrong to the reference.
     hands_over = False
@@ -124,6 +124,13 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         """A kernel for a problem that met no objection and is not empty."""
+
+    def miniature(self, problem: Problem) -> tuple[Problem, str] | None:
+        """Return a small problem and a variant on which this problem's machine code is checked.
+
+        That is for a back end whose kernels are each compiled by code that bnorm does not control.
+        """
+        return None
 
     def compile_ahead(self, problems: Iterable[Problem]) -> None:  # noqa: B027
         """Compile what such problems need at any shape, if doing so for all at once is quicker."""

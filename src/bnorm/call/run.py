@@ -47,6 +47,7 @@ class Plan:
         "ask",
         "backend",
         "call",
+        "chosen_by",
         "copies",
         "direct",
         "kernel",
@@ -58,7 +59,7 @@ class Plan:
         if _stack.is_small:  # even loading a back end would overflow it
             stacks.refuse()
         self.call = call
-        self.backend, _, self.kernel = choice.require(call, strict)
+        self.backend, self.chosen_by, self.kernel = choice.require(call, strict)
         self.copies = copies.Copies(call)
         self.direct = self.copies.is_direct
         self.allocators = [copies.allocator(call, slot) if slot else None for slot in call.outputs]
@@ -115,7 +116,7 @@ def has_moved(origin: Origin) -> bool:
 
 
 def _new_plan(key: Hashable, describe: Callable[..., Call], *given: Any, strict: object) -> Plan:
-    """A GPU's refusals are kept too: a module then runs PyTorch's operator, on every call."""
+    """Refusals are kept too, since a module then runs PyTorch's operator on every call."""
     refusal = _refusals.get(key)
     if refusal is not None and refusal.ask() == refusal.answer:
         raise UnsupportedError(refusal.message)
@@ -123,7 +124,7 @@ def _new_plan(key: Hashable, describe: Callable[..., Call], *given: Any, strict:
     try:
         plan = Plan(call, strict_backend(strict))
     except UnsupportedError as error:
-        if key is not None and call.problem.device != "cpu":
+        if key is not None and (strict is None or call.problem.device != "cpu"):
             ask = call.library.conditions(call.problem.device)
             _refusals.keep(key, _Refusal(ask, ask(), str(error)))
         raise

@@ -113,13 +113,19 @@ class Step:
         plan, kernel = self.plan, self.plan.kernel
         self._launch = kernel.by_address
         if running is not None and running.mean is not None:
-            has_kernel = self._update is not None and self._update.kernel is not None
+            has_kernel = self._update is not None and self._update.is_by_a_kernel
             self._launch = (
                 kernel.with_update(running) if kernel.with_update and has_kernel else None
             )
         self._per_channel = False, *self._taken[1:]
         self._at, self._new_y = plan.call.library.raw_address, plan.new_y
-        self._new_block = partial(np.empty, (statistics.ROWS, plan.call.problem.channels))
+        library, problem = plan.call.library, plan.call.problem
+        self._new_block: Callable[[], Array] = partial(
+            library.block, statistics.ROWS, problem.channels, problem.device
+        )
+        self._block_at: Callable[[Array], int] = library.raw_address
+        if type(block := self._new_block()) is np.ndarray:
+            self._new_block, self._block_at = partial(np.empty, block.shape), address
         new_tape = partial(Tape, plan.call, plan.backend)
         self._new_tape: Callable[[Array, int], Tape] = new_tape
         if run.origin() is not None:
@@ -147,7 +153,7 @@ class Step:
         """Repeat the forward and the update."""
         if self._launch is None:
             return self._compute_from(arrays)
-        y, stats_at = self._new_y(x), address(stats := self._new_block())
+        y, stats_at = self._new_y(x), self._block_at(stats := self._new_block())
         self._launch(stats_at, *map(self._at, (x, y, *compress(arrays, self._per_channel))))
         return y, self._new_tape(stats, stats_at)
 
@@ -172,7 +178,7 @@ class Step:
             known.plan.kernel.backward(given, Grads(*grads))
         else:
             addresses = map(self._at, (x, dy, *compress(grads, known.plan.allocators)))
-            known.launch(tape.stats_at or address(tape.stats), *addresses)
+            known.launch(tape.stats_at or self._block_at(tape.stats), *addresses)
         return grads
 
     def _new_backward(

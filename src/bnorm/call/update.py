@@ -148,6 +148,7 @@ class Update:
             warn_if_too_coarse(running)
         if self._is_usual and not (self._is_in_forward or self._has_mask):
             self.kernel = self._kernel(running, problem.count)
+        self.is_by_a_kernel = self._is_in_forward or self.kernel is not None
 
     def _kernel(self, running: Running, count: int) -> UpdateKernel | None:
         problem, library = self._plan.call.problem, self._library

@@ -86,6 +86,23 @@ def _outranked(winner: str | None, chosen_by: str | None) -> str:
     }.get(chosen_by or "", f"it comes after {winner} in the default order")
 
 
+def _on_a_gpu(call: Call, winner: str | None, chosen_by: str) -> str | None:
+    """Say where the modules of `bnorm.torch` differ from this choice."""
+    if winner == "cudnn" and chosen_by == "default":
+        return (
+            f"The modules of bnorm.torch run PyTorch's own operator here. {how_to_prefer('cudnn')}."
+        )
+    if call.problem.is_varied or (
+        chosen_by == "tuning" and tuning.kernels_won(call.problem, call.library)
+    ):
+        return None
+    return f"bnorm.torch.fuse leaves this to PyTorch's own operator. {how_to_prefer('triton')}."
+
+
+def how_to_prefer(name: str) -> str:
+    return f"To use {name}, set BNORM_PREFER={name} or enter bnorm.config(prefer={name!r})"
+
+
 def decision(
     call: Call,
     strict: str | None,
@@ -102,6 +119,8 @@ def decision(
             rejected[name] = named_another + reasons or [_outranked(winner, chosen_by)]
     if winner is None and strict is None and call.problem.device != "cpu":
         details["fallback"] = "No back end serves this, so bnorm.torch runs PyTorch's own operator."
+    elif chosen_by in ("default", "tuning") and call.problem.device_type == "cuda":
+        details["fallback"] = details.get("fallback") or _on_a_gpu(call, winner, chosen_by)
     return Decision(str(call.problem), winner, chosen_by, rejected, call.copies, **details)
 
 

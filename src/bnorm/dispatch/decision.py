@@ -32,6 +32,10 @@ class Decision:
         return _CHOSEN.get(self.chosen_by or "", "")
 
     def __str__(self) -> str:
+        return self.as_text(100)
+
+    def as_text(self, width: int) -> str:
+        """Return the decision as it is printed, in lines of at most this width."""
         rows = []
         if self.backend is not None:
             rows += [(self.backend, "runs", self._why)]
@@ -43,15 +47,15 @@ class Decision:
         for name, variant, seconds, rejected in self.timings:
             result = f"rejected: {rejected}" if seconds is None else f"{seconds * 1e3:.3f} ms"
             rows.append((name, "timed", f"{variant}: {result}"))
-        lines = [self.problem]
-        lines += [self.fallback] if self.fallback else []
+        lines = textwrap.wrap(self.problem, width)
+        lines += textwrap.wrap(self.fallback or "", width)
         if self.prediction:
             lines.append("This is a prediction: it assumes that cuDNN and Triton are installed.")
         for name, verdict, text in rows:
             start = f"  {name:<10} {verdict:<6} "
             lines += textwrap.wrap(
                 text,
-                100,
+                width,
                 initial_indent=start,
                 subsequent_indent=" " * len(start),
                 break_long_words=False,

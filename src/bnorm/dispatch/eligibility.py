@@ -48,6 +48,7 @@ def _kernel(name: str, library: Library, variant: str, problem: Problem) -> Kern
     only_fills = problem.frozen and problem.stage == "moments" and name != "triton"
     if problem.size == 0 or only_fills:
         return empty.prepare(problem, library)
+    health.check_kernel(name, problem, library)
     return registry.get(name).prepare(problem, library, variant)
 
 

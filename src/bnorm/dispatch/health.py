@@ -1,6 +1,7 @@
 """Whether each back end can be used in this process, found out once."""
 
 import warnings
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from bnorm import settings
@@ -8,7 +9,7 @@ from bnorm.arrays import Library
 from bnorm.backend import registry
 from bnorm.backend.base import Backend, NotInstalledError
 from bnorm.definition.problem import Problem
-from bnorm.dispatch import cache
+from bnorm.dispatch import cache, miniatures
 from bnorm.dispatch.trial import Trial
 from bnorm.host import process
 
@@ -19,7 +20,7 @@ class Health(NamedTuple):
 
 
 _known: dict[str, Health] = {}
-_checked: set[str] = set()
+_checked: set[Hashable] = set()  # It has the names of back ends, and the miniatures of kernels.
 _lock = process.Lock()
 
 
@@ -85,7 +86,7 @@ def _known_answer(backend: Backend, library: Library, device: str) -> str | None
 
 
 def checked(name: str, library: Library, device: str) -> Health:
-    """As `loaded`, once a vendor's or a GPU's code has also given known answers on this device.
+    """As `loaded`, once a vendor's library has also given known answers on this device.
 
     The check reads its results, so it is put off while a graph is captured.
     """
@@ -103,3 +104,16 @@ def checked(name: str, library: Library, device: str) -> Health:
                         drop(name, fault)
                 _checked.add(name)
     return _known[name]
+
+
+def check_kernel(name: str, problem: Problem, library: Library) -> None:
+    """Try the machine code that this problem would run, once. A wrong answer drops the back end."""
+    backend = registry.get(name)
+    miniature = backend.miniature(problem)
+    if miniature is None or (name, miniature) in _checked or library.is_capturing(problem.device):
+        return
+    small, variant = miniature
+    if fault := miniatures.fault_of(backend.prepare(small, library, variant), small, library):
+        drop(name, f"it failed the known-answer check: in {problem.op}, {fault}")
+        raise RuntimeError(fault)
+    _checked.add((name, miniature))

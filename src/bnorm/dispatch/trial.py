@@ -15,6 +15,20 @@ from bnorm.definition.problem import GRADIENTS, Problem
 _TOLERANCE = {"float64": 1e-8, "float32": 2e-3, "float16": 2e-2, "bfloat16": 2e-2}
 
 
+def difference(
+    what: str, got: Array, expected: np.ndarray, problem: Problem, library: Library
+) -> str | None:
+    """Say how a result differs from the reference's, if it does by more than rounding."""
+    got = got if isinstance(got, np.ndarray) else library.to_numpy(got)
+    expected = expected.astype(np.float64)
+    # The floor is for a gradient that cancels to nothing, as with two values a channel.
+    size = max(float(np.linalg.norm(expected)), 0.1 * expected.size**0.5)
+    error = float(np.linalg.norm(got.astype(np.float64) - expected)) / size
+    if error <= max(_TOLERANCE[got.dtype.name], _TOLERANCE[problem.dtype]):
+        return None
+    return f"{what} is off by {error:.2g}, relative to the reference"
+
+
 class Trial:
     """Ordinary data for a forward or infer problem and, after a forward, for its backward."""
 
@@ -97,14 +111,7 @@ class Trial:
         for name, expected in self._expected.items():
             if name in GRADIENTS and backward is None:
                 continue
-            got = self._outputs[name]
-            got = got if isinstance(got, np.ndarray) else self.library.to_numpy(got)
-            expected = expected.astype(np.float64)
-            # The floor is for a gradient that cancels to nothing, as with two values a channel.
-            size = max(float(np.linalg.norm(expected)), 0.1 * expected.size**0.5)
-            error = float(np.linalg.norm(got.astype(np.float64) - expected)) / size
-            dtype = got.dtype.name if got.itemsize < 8 and name != "stats" else self.problem.dtype
-            if not error <= max(_TOLERANCE[dtype], _TOLERANCE[self.problem.dtype]):
-                what = f"the gradient of {name}" if name in GRADIENTS else name
-                return f"{what} is off by {error:.2g}, relative to the reference"
+            what = f"the gradient of {name}" if name in GRADIENTS else name
+            if fault := difference(what, self._outputs[name], expected, self.problem, self.library):
+                return fault
         return None

@@ -56,6 +56,17 @@ def stored(problem: Problem, library: Library, of_module: bool = False) -> tuple
 def keep_module_timings(problem: Problem, library: Library, timings: Iterable[Timing]) -> None:
     ranked = sorted(timings, key=lambda t: math.inf if t.seconds is None else t.seconds)
     store.add(_key(problem, library, of_module=True), tuple(ranked))
+    cache.clear()
+
+
+def has_module_timings() -> bool:
+    return any('"module": true' in key for key in store.known())
+
+
+def kernels_won(problem: Problem, library: Library) -> bool:
+    """Whether a stored tuning found a module faster on bnorm's kernels than on PyTorch's."""
+    timings = stored(problem, library, of_module=True)
+    return len(timings) > 1 and timings[0].backend != "pytorch"
 
 
 def why_stock(problem: Problem, library: Library) -> str | None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch._guards import CompileContext
 from torch.autograd import forward_ad, profiler
 from torch.autograd.graph import Node
-from torch.nn.modules import batchnorm
+from torch.nn.modules import _functions, batchnorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree
 
@@ -28,6 +28,9 @@ Result = TypeVar("Result")
 
 # The base of every BatchNorm module, whatever its rank.
 BatchNormBase = batchnorm._BatchNorm
+
+# It is what PyTorch's SyncBatchNorm calls.
+sync_batch_norm = _functions.SyncBatchNorm.apply
 
 # A module's tables. `Module.__getattr__` takes a microsecond to look up each entry.
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
@@ -199,8 +202,8 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def current_stream(tensor: Tensor) -> Hashable:
-    """As `torch.cuda.current_stream`, without its microseconds of checks. None on the CPU."""
-    return None if tensor.is_cpu else torch._C._cuda_getCurrentStream(tensor.get_device())
+    """As `torch.cuda.current_stream`, without its microseconds of checks. None elsewhere."""
+    return torch._C._cuda_getCurrentStream(tensor.get_device()) if tensor.is_cuda else None
 
 
 # Autograd
@@ -289,6 +292,11 @@ def saved_under(node: Node, name: str) -> tuple[SavedTensor, ...]:
     except RuntimeError:  # An earlier backward pass has freed them.
         return ()
     return tuple(found) if isinstance(found, tuple | list) else (found,)
+
+
+def saved_statistics(node: Any) -> tuple[Tensor, Tensor]:
+    """Return the mean and invstd that PyTorch's BatchNorm has saved in training."""
+    return node._saved_result1, node._saved_result2
 
 
 def can_unpack(node: Node, name: str) -> bool:

@@ -13,18 +13,19 @@ from bnorm import settings
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.call import ahead
 from bnorm.call.step import Arrays, find
+from bnorm.definition import activations
 from bnorm.errors import BadShapeError, BadTypeError, UnsupportedError
 from bnorm.torch import internals
-from bnorm.torch.fusion import records, tensors
+from bnorm.torch.fusion import recompute, records, tensors
 from bnorm.torch.fusion.first_use import watch
 from bnorm.torch.fusion.records import Record
 from bnorm.torch.internals import is_observed
 from bnorm.torch.ops import (
     compiled,
     composite,
-    contest,
     eager,
     indirect,
+    leaving,
     library,
     saving,
     stock,
@@ -34,9 +35,7 @@ from bnorm.torch.ops.eager import attach
 from bnorm.torch.ops.request import Key, Request
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_WATCHED = "a transform, a tracer, a mode, a subclass or the device needs PyTorch's own operations"
-_SLOWER = "PyTorch's own operator was faster when autotuning timed it"
-_UNSERVED = "no back end serves its device and type"
+_WATCHED = "a transform, a tracer, a mode or a subclass needs PyTorch's own operations"
 
 # While this is set, it is given each request in place of `normalize`. Whoever sets it must also
 # have a function mode in force, which keeps `repeat` from serving the call.
@@ -48,21 +47,49 @@ class Route(enum.Enum):
     OPERATOR = enum.auto()  # The kernels, as `torch.ops.bnorm.batch_norm`.
     COMPILED = enum.auto()
     FORMULAS = enum.auto()
-    STOCK = enum.auto()
+    STOCK = enum.auto()  # PyTorch's operator, for something that must see it.
+    LEFT = enum.auto()  # PyTorch's operator, for one of the reasons in `leaving`.
     SYNC_FORMULAS = enum.auto()
 
 
 def repeat(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tensor | None:
     """Return the result if `normalize` has kept a step for a request with this key, else None."""
     x, weight, bias, _, _, _ = arrays
-    if is_observed() or not (step := find(x, arrays, (conditions, is_grad_enabled()))):
+    if is_observed():
         return None
+    if not (step := find(x, arrays, (conditions, is_grad_enabled(), not record))):
+        return _repeat_on_stock(arrays, conditions, record)
     if not step.has_backward:
         return step.infer(x, arrays)
     if record and record["recompute"]:
         return None
     z = attach(x, weight, bias, None, (step, *step.forward(x, arrays)))
     return watch(z, (x, weight, bias), record) if record else z
+
+
+def _repeat_on_stock(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tensor | None:
+    x, *_ = arrays
+    settled = leaving.find(x, (conditions, not record))
+    if settled is None or settled.call is None or internals.saved_tensor_hooks():
+        return None
+    if record and is_grad_enabled():
+        if record["recompute"]:
+            return None
+        records.note_left(record, settled.reason)
+    return settled.call(arrays)
+
+
+def skips(x: object, record: Record | None) -> bool:
+    """Whether a fused layer that has a forward of its own can simply run that, as on a GPU."""
+    if record is None or type(x) is not Tensor or not leaving.is_on_a_gpu(x):
+        return False
+    if not leaving.leaves_every_gpu_call() or internals.saved_tensor_hooks():
+        return False
+    if is_grad_enabled():
+        if record["recompute"]:
+            return False
+        records.note_left(record, leaving.ON_A_GPU)
+    return True
 
 
 def is_foreign(value: object) -> bool:
@@ -76,42 +103,38 @@ def is_foreign(value: object) -> bool:
     return value.is_mkldnn or (value.layout == torch.strided and not internals.has_memory(value))
 
 
-def _is_slower_than_stock(request: Request, is_fused: bool) -> bool:
-    """Whether autotuning prefers PyTorch's operator. A layer that may fuse is timed with ReLU."""
-    options = request.options
-    if options.variation is not None or request.inputs.x.layout != torch.strided:
-        return False
-    if is_fused and options.activation is None:
-        request = request._replace(options=options._replace(activation="relu"))
-    return contest.is_won_by_stock(request)
+def _settled(request: Request, is_fused: bool) -> str | None:
+    key, x = request.key, request.inputs.x
+    settled = key and leaving.find(x, (key.conditions, not is_fused))
+    return settled.reason if settled else leaving.reason(request, is_fused)
 
 
 def _choose(request: Request, is_fused: bool) -> tuple[Route, str]:
     """Return the route, and what `report` says if it is not the kernels."""
     x, options = request.inputs.x, request.options
     if request.peers is not None:
-        return Route.KERNELS if sync.can_stage(request) else Route.SYNC_FORMULAS, _UNSERVED
+        if leaving.reason(request, is_fused) is leaving.ON_A_GPU:
+            return Route.LEFT, leaving.ON_A_GPU
+        return Route.KERNELS if sync.can_stage(request) else Route.SYNC_FORMULAS, leaving.UNSERVED
     # Whatever looks into a fused model finds the stock model. The compiler also merges PyTorch's
     # operator with what follows, which it cannot do with ours.
     passes_for_stock = is_fused and options.activation is None and options.variation is None
     if internals.transforms_active() or internals.in_forward_mode():
         is_stock = passes_for_stock and stock.can_call(request)
         return Route.STOCK if is_stock else Route.FORMULAS, _WATCHED
-    if not (x.is_cpu or x.is_cuda):
-        return Route.STOCK, _WATCHED
+    has_kernels = x.is_cpu or (x.is_cuda and x.dtype != torch.float64)
     if torch.compiler.is_compiling():
         # An export must load and run where there is no bnorm.
-        is_stock = passes_for_stock or torch.compiler.is_exporting()
+        is_stock = passes_for_stock or torch.compiler.is_exporting() or not has_kernels
         return Route.STOCK if is_stock else Route.COMPILED, _WATCHED
     if internals.is_jit_tracing() or any(map(is_foreign, request.inputs)):
         return Route.STOCK, _WATCHED
     if internals.dispatch_modes():
-        return Route.STOCK if passes_for_stock else Route.OPERATOR, _WATCHED
+        return Route.STOCK if passes_for_stock or not has_kernels else Route.OPERATOR, _WATCHED
     if passes_for_stock and internals.has_foreign_function_mode():
         return Route.STOCK, _WATCHED
-    if settings.current().autotune and _is_slower_than_stock(request, is_fused):
-        return Route.STOCK, _SLOWER
-    return Route.KERNELS, ""
+    reason = _settled(request, is_fused)
+    return (Route.KERNELS, "") if reason is None else (Route.LEFT, reason)
 
 
 def _in_stock_order(request: Request) -> Request:
@@ -123,7 +146,7 @@ def _in_stock_order(request: Request) -> Request:
 def _on_kernels(request: Request, record: Record | None) -> Tensor:
     request = _in_stock_order(request)
     if request.key is not None:  # As in `repeat`.
-        conditions = request.key.conditions, is_grad_enabled()
+        conditions = request.key.conditions, is_grad_enabled(), not record
         request = request._replace(key=Key(request.key.arrays, conditions))
     x, weight, bias, _, _, residual = request.inputs
     is_plain = residual is None and request.options.variation is None
@@ -146,6 +169,10 @@ def _in_operations(route: Route, request: Request) -> Tensor:
     match route:
         case Route.STOCK:
             return indirect.by_stock(request)
+        case Route.LEFT:
+            return indirect.by_stock(
+                stock.with_stock_factor(request) if request.is_twin else request
+            )
         case Route.OPERATOR:
             return indirect.run(library.forward, _in_stock_order(request))
         case Route.COMPILED:
@@ -156,29 +183,61 @@ def _in_operations(route: Route, request: Request) -> Tensor:
             return sync.by_formulas(request)
 
 
+def _on_stock(request: Request, record: Record | None, reason: str) -> Tensor:
+    """Take the route `LEFT`, and let the next call like this one come straight to the operator."""
+    inputs, options = request.inputs, request.options
+    recomputes = record is not None and record["recompute"] and options.variation is None
+    if recomputes and request.needs_gradient and request.peers is None:
+        bare = request._replace(
+            inputs=inputs._replace(residual=None), options=options._replace(activation=None)
+        )
+        activations.parse(options.activation)
+        z = recompute.after_stock(_in_operations(Route.LEFT, bare), stock.in_one_type(bare))
+        y = composite.finish(z, inputs.residual, options.activation)
+    else:
+        y = _in_operations(Route.LEFT, request)
+    if request.key is not None:
+        key = Key(request.key.arrays, (request.key.conditions, not record))
+        leaving.settle(request._replace(key=key), reason)
+    return y
+
+
 def _dispatch(request: Request, record: Record | None) -> Tensor:
-    route, reason = _choose(request, is_fused=record is not None)
+    x = request.inputs.x
     try:
         indirect.check_request(request)
+        route, reason = _choose(request, is_fused=record is not None)
         if route is Route.KERNELS:
             return _on_kernels(request, record)
     except UnsupportedError:
-        if request.inputs.x.is_cpu or request.peers is not None:
+        # On the CPU some back end serves every dense tensor, unless all are switched off.
+        is_refused = x.is_cpu and not (settings.current().disable and x.layout == torch.strided)
+        if is_refused or request.peers is not None:
             raise
-        route, reason = Route.STOCK, _UNSERVED
+        route, reason = Route.LEFT, leaving.UNSERVED
     except (BadShapeError, BadTypeError) as error:
         # PyTorch may take what bnorm refuses, and otherwise raises what the model's code expects.
         if record is None or request.peers or not (request.is_twin and stock.can_call(request)):
             raise
         route, reason = Route.STOCK, f"bnorm does not take its arguments: {error}"
 
-    if torch.compiler.is_compiling() or not request.needs_gradient:
+    if torch.compiler.is_compiling():
         return _in_operations(route, request)
-    if record is not None:
-        records.note_unfused(record, reason)
-    if internals.saved_tensor_hooks() is None or internals.transforms_active():
-        return _in_operations(route, request)
-    return saving.as_the_kernels_would(functools.partial(_in_operations, route, request), request)
+    if record is not None and request.needs_gradient:
+        (records.note_left if route is Route.LEFT else records.note_unfused)(record, reason)
+    if (
+        request.needs_gradient
+        and internals.saved_tensor_hooks()
+        and not internals.transforms_active()
+    ):
+        return saving.as_the_kernels_would(
+            functools.partial(_in_operations, route, request), request
+        )
+    return (
+        _on_stock(request, record, reason)
+        if route is Route.LEFT
+        else _in_operations(route, request)
+    )
 
 
 # A compiler cannot follow the waits of a collective.

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, NotInstalledError, Support, UpdateKernel
+from bnorm.backend.triton import grids
 from bnorm.definition.operands import Running
 from bnorm.definition.problem import Problem
 
 if TYPE_CHECKING:
     from bnorm.backend.triton.binding import Compiler
     from bnorm.backend.triton.launch import Updater
+
+_UNMERGED = "unmerged"  # The splits' sums are added by a launch of their own.
 
 
 def _is_interpreted() -> bool:
@@ -35,7 +38,6 @@ def _compiler(library: Library, device: str) -> "Compiler":
 
 class Triton(Backend):
     name = "triton"
-    needs_check = True
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -54,7 +56,12 @@ class Triton(Backend):
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         from bnorm.backend.triton import launch
 
-        return launch.prepare(problem, library, _compiler(library, problem.device))
+        compiler = _compiler(library, problem.device)
+        return launch.prepare(problem, library, compiler, may_merge=variant != _UNMERGED)
+
+    def miniature(self, problem: Problem) -> tuple[Problem, str]:
+        small, merges = grids.miniature(problem)
+        return small, DEFAULT if merges else _UNMERGED
 
     def prepare_update(
         self, problem: Problem, library: Library, running: Running, count: int

@@ -6,6 +6,7 @@ multiple of 16. Here every size is a plain 64-bit argument.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -18,12 +19,12 @@ from triton.runtime import driver
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.arrays.base import no_memory
 from bnorm.arrays.torch_tensors import TORCH
+from bnorm.backend.triton.grids import ALIGNMENT
 
 # No fused operations but those that are written, so forward and backward round alike at a kink.
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 _POINTERS = {"float32": "*fp32", "float64": "*fp64", "float16": "*fp16", "bfloat16": "*bf16"}
 _POINTERS |= {"int64": "*i64", "bool": "*i8"}
-ALIGNMENT = 16
 # The arguments of `CompiledKernel.run` are unpublished, and have been checked in these releases.
 RUNS_DIRECTLY = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 
@@ -50,6 +51,8 @@ def _compiled(
 class Compiler:
     """Binds kernels for one device, and turns arrays into their arguments."""
 
+    takes_addresses = True
+
     def __init__(self, library: Library, device: str) -> None:
         self._library, self._device = library, device
         self._index = int(device.partition(":")[2] or 0)
@@ -65,7 +68,7 @@ class Compiler:
         return 0
 
     def is_aligned(self, *tensors: Any) -> bool:
-        return not any(address % ALIGNMENT for address in tensors if address)
+        return not functools.reduce(operator.or_, filter(None, tensors), 0) % ALIGNMENT
 
     def is_current(self) -> bool:
         return driver.active.get_current_device() == self._index
@@ -110,6 +113,8 @@ class Compiler:
 
 class Interpreter(Compiler):
     """The same under `TRITON_INTERPRET=1`, which takes tensors, and takes them on the CPU too."""
+
+    takes_addresses = False
 
     def at(self, array: Array) -> Any:
         if array is None:

@@ -6,6 +6,11 @@ The figures follow from the cards' published limits, and have not been tuned on 
 import math
 from typing import NamedTuple
 
+from bnorm.arrays.base import ITEMSIZES
+from bnorm.definition.activations import parse
+from bnorm.definition.problem import Problem
+
+ALIGNMENT = 16  # The bytes of the widest load.
 # Four programs for each multiprocessor of the largest cards, however few the channels.
 _PROGRAMS = 512
 # Each of 256 threads holds 16 values, or four vectors if that is less.
@@ -73,3 +78,26 @@ def grid(outer: int, channels: int, inner: int, widest_vector: int, run_rows: in
     if cut.most_merged * cut.groups >= _PROGRAMS // 2:
         splits = min(splits, cut.most_merged)
     return cut._replace(splits=max(splits, divide_up(tiles, _MOST_TILES)))
+
+
+def widest_vector(problem: Problem) -> int:
+    return ALIGNMENT // ITEMSIZES[problem.dtype]
+
+
+def miniature(problem: Problem) -> tuple[Problem, bool]:
+    """Return the smallest problem with two splits that runs the same machine code.
+
+    The flag says whether the second pass is to add the splits' sums itself, as it does here.
+    """
+    widest = widest_vector(problem)
+    cut = grid(*problem.shape, widest, problem.run_rows)
+    if cut.PLANAR:
+        shape = 2 * cut.ROWS // 3 + 1, 2, 3 * cut.VEC
+    else:
+        like = (grid(1, count, 1, widest) for count in range(1, 2 * _WIDEST_COLUMNS))
+        narrowest = next(g for g in like if (g.VEC, g.COLUMNS) == (cut.VEC, cut.COLUMNS))
+        shape = 2 * cut.ROWS + 1, narrowest.channels, 1
+    outer, channels, inner = shape
+    small = problem._replace(outer=outer, channels=channels, inner=inner, batch=outer, eps=1e-3)
+    small = small._replace(ghost=None, activation=parse(problem.activation_name), threads=1)
+    return small._replace(forward_backend=None), cut.merges and not problem.is_varied

@@ -1,16 +1,17 @@
 """Which kernels a problem takes, queued on the caller's stream. Nothing waits for the device."""
 
 import functools
+import itertools
+import operator
 import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
 from bnorm.arrays import Array, Library
-from bnorm.arrays.base import ITEMSIZES
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend.base import Kernel
 from bnorm.backend.triton import grids
-from bnorm.backend.triton.binding import ALIGNMENT, Compiler, Launch
+from bnorm.backend.triton.binding import Compiler, Launch
 from bnorm.backend.triton.kernels import activations, backward, forward, running
 from bnorm.definition.activations import TABLE
 from bnorm.definition.operands import Grads, Inputs, Running, Upstream
@@ -61,13 +62,26 @@ def _update(compiler: Compiler, given: Running | None, other: Any) -> _Update:
     )
 
 
+def _spreader(*present: object) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Return a function that puts each address in its place, given them and then a None."""
+    counts = itertools.accumulate(map(bool, present))
+    return operator.itemgetter(
+        *(n - 1 if has else -1 for n, has in zip(counts, present, strict=True))
+    )
+
+
 class _Prepared:
     """Everything is compiled at once, so that a failure falls back, and a new batch finds it."""
 
-    def __init__(self, problem: Problem, library: Library, compiler: Compiler, vector: int) -> None:
+    def __init__(
+        self, problem: Problem, library: Library, compiler: Compiler, vector: int, may_merge: bool
+    ) -> None:
         self.problem, self.library, self.compiler = problem, library, compiler
         self.grid = grid = grids.grid(*problem.shape, vector, problem.run_rows)
-        self.merges = grid.merges and not problem.is_varied
+        self.merges = may_merge and grid.merges and not problem.is_varied
+        self._scratch = functools.partial(
+            library.block, channels=problem.channels, device=problem.device
+        )
         name, parameter = problem.activation or ("identity", 0.0)
         self.bound = grid._asdict() | {"ACTIVATION": getattr(activations, name)}
         self.bound |= {"parameter": parameter, "CHANNELS": _CHANNELS}
@@ -86,12 +100,9 @@ class _Prepared:
         aligned = _TENSORS if grid.VEC > 1 else ()
         return self.compiler.bind(kernel, grid.programs, arrays, aligned, self.bound)
 
-    def _block(self, rows: int) -> Array:
-        return self.library.block(rows * self.grid.runs, self.problem.channels, self.problem.device)
-
     @functools.cached_property
     def _unaligned(self) -> Self:
-        return type(self)(self.problem, self.library, self.compiler, 1)
+        return type(self)(self.problem, self.library, self.compiler, 1, self.merges)
 
 
 class _Forward(_Prepared):
@@ -102,6 +113,7 @@ class _Forward(_Prepared):
         self.bound |= {"eps_is_tiny": int(problem.eps < 1e-20)}
         self.arrays |= {"weight": problem.weight, "bias": problem.bias, "partial": "float64"}
         self.arrays |= {"given_mean": problem.mean, "given_var": problem.var, **_BUFFERS}
+        self._partial_rows = (2 * self.grid.splits + 1) * self.grid.runs
         if not problem.frozen:
             self._moment_sums = self._bind(forward.moment_sums)
         if problem.stage == "moments" or not problem.frozen:
@@ -128,27 +140,64 @@ class _Forward(_Prepared):
         mask: Array = None,
         renorm: Array = None,
     ) -> None:
-        compiler, at = self.compiler, self.compiler.at
+        at = self.compiler.at
+        x, weight, bias, mean, var, residual = map(at, inputs)
+        update = _update(self.compiler, buffers, x)
+        self._launch(
+            update, at(stats), x, at(y), weight, bias, mean, var, residual, at(mask), at(renorm)
+        )
+
+    def by_address(self) -> Callable[..., None]:
+        problem, update = self.problem, _update(self.compiler, None, 0)
+        spread = _spreader(
+            problem.op != "infer", "x", "y", problem.weight, problem.bias, problem.mean, problem.var
+        )
+        return lambda *addresses: self._launch(update, *spread((*addresses, None)))
+
+    def with_update(self, like: Running) -> Callable[..., None]:
+        spread = _spreader("stats", "x", "y", self.problem.weight, self.problem.bias)
+        buffers, rule = (2, 3)[like.counter is not None], _update(self.compiler, like, 0)
+        rest = rule[buffers:]
+
+        def launch(*addresses: int) -> None:
+            self._launch((*addresses[-buffers:], *rest), *spread((*addresses, None)))
+
+        return launch
+
+    def _launch(
+        self,
+        update: tuple[Any, ...],
+        stats: Any,
+        x: Any,
+        y: Any,
+        weight: Any,
+        bias: Any,
+        mean: Any = None,
+        var: Any = None,
+        residual: Any = None,
+        truth: Any = None,
+        renorm: Any = None,
+    ) -> None:
+        """`update` has the fields of `_Update`. The others are what `Compiler.at` gives."""
+        compiler, prepared = self.compiler, self
         if not compiler.is_current():
             with compiler.made_current():
-                return self(inputs, y, stats, buffers, mask, renorm)
-        x, weight, bias, mean, var, residual = map(at, inputs)
-        tensors = x, residual, at(y)
-        if self.grid.VEC > 1 and not compiler.is_aligned(*tensors):
-            return self._unaligned(inputs, y, stats, buffers, mask, renorm)
-
-        stream, block = compiler.stream(), at(stats)
-        update = _update(compiler, buffers, x)
-        sums, truth = compiler.unused(x), at(mask)
+                arrays = stats, x, y, weight, bias, mean, var, residual, truth, renorm
+                return self._launch(update, *arrays)
+        if self.grid.VEC > 1 and not compiler.is_aligned(x, y, residual):
+            prepared = self._unaligned
+        stream = compiler.stream()
         if mean is None:
-            partial = self._block(2 * self.grid.splits + 1)
-            sums = at(partial)
-            self._moment_sums(stream, x, truth, sums, update.kind)
-        rest = truth, weight, bias, mean, var, block, sums, *update
-        if not self._merges:
-            self._fill_stats(stream, x, at(renorm), *rest)
+            partial = prepared._scratch(prepared._partial_rows)
+            sums, (_, _, _, kind, *_) = compiler.at(partial), update
+            prepared._moment_sums(stream, x, truth, sums, kind)
+        else:
+            sums = compiler.unused(x)
+        rest = truth, weight, bias, mean, var, stats, sums, *update
+        if not prepared._merges:
+            prepared._fill_stats(stream, x, renorm, *rest)
         if y is not None:
-            self._apply(stream, *tensors, *rest)
+            prepared._apply(stream, x, residual, y, *rest)
 
 
 class _Backward(_Prepared):
@@ -187,42 +236,66 @@ class _Backward(_Prepared):
             )
 
     def __call__(self, given: Upstream, out: Grads) -> None:
-        compiler, at = self.compiler, self.compiler.at
+        arrays = given.stats, given.x, given.dy, *out, given.residual, given.mask
+        self._launch(*map(self.compiler.at, (*arrays, *(given.joined or ()))))
+
+    def by_address(self) -> Callable[..., None]:
+        needed = (name in self.problem.needs for name in ("x", "weight", "bias"))
+        spread = _spreader("stats", "x", "dy", *needed)
+        return lambda *addresses: self._launch(*spread((*addresses, None)))
+
+    def _launch(
+        self,
+        stats: Any,
+        x: Any,
+        dy: Any,
+        dx: Any,
+        dweight: Any,
+        dbias: Any,
+        dresidual: Any = None,
+        residual: Any = None,
+        truth: Any = None,
+        sums: Any = None,
+        count: Any = None,
+    ) -> None:
+        """`sums` and `count` are given for the stage "input" alone."""
+        compiler, prepared = self.compiler, self
         if not compiler.is_current():
             with compiler.made_current():
-                return self(given, out)
-        x, dy, residual = at(given.x), at(given.dy), at(given.residual)
-        dx, dweight, dbias, dresidual = map(at, out)
+                arrays = stats, x, dy, dx, dweight, dbias, dresidual, residual, truth, sums, count
+                return self._launch(*arrays)
         if self.grid.VEC > 1 and not compiler.is_aligned(x, dy, residual, dx, dresidual):
-            return self._unaligned(given, out)
-
-        stream, stats, sums, count = compiler.stream(), at(given.stats), None, None
-        truth = at(given.mask)
-        if given.joined is not None:
-            sums, count = map(at, given.joined)
+            prepared = self._unaligned
+        stream, grid = compiler.stream(), prepared.grid
         if self._sums:
-            partial = self._block(2 * self.grid.splits)
-            sums, kept_g = at(partial), dresidual if self._keeps_g else None
-            self._gradient_sums(stream, x, dy, residual, kept_g, truth, stats, sums)
-            if not self._merges:
-                merged = self._block(2) if self._maps else None
-                of_splits, sums = sums, at(merged)
-                self._parameter_gradients(stream, of_splits, sums, dweight, dbias)
+            partial = self._scratch(2 * grid.splits * grid.runs)
+            sums, kept_g = compiler.at(partial), dresidual if self._keeps_g else None
+            prepared._gradient_sums(stream, x, dy, residual, kept_g, truth, stats, sums)
+            if not prepared._merges:
+                merged = self._scratch(2 * grid.runs) if self._maps else None
+                of_splits, sums = sums, compiler.at(merged)
+                prepared._parameter_gradients(stream, of_splits, sums, dweight, dbias)
         if self._keeps_g:
             dy, residual, dresidual = dresidual, None, None
         if self._maps:
             tensors = x, dy, residual, dx, dresidual
-            self._input_gradient(stream, *tensors, dweight, dbias, truth, stats, sums, count)
+            prepared._input_gradient(stream, *tensors, dweight, dbias, truth, stats, sums, count)
 
 
-def prepare(problem: Problem, library: Library, compiler: Compiler) -> Kernel:
+def prepare(problem: Problem, library: Library, compiler: Compiler, may_merge: bool) -> Kernel:
     kind = _Backward if problem.op == "backward" else _Forward
-    prepared: Any = kind(problem, library, compiler, ALIGNMENT // ITEMSIZES[problem.dtype])
+    prepared: Any = kind(problem, library, compiler, grids.widest_vector(problem), may_merge)
     cut = prepared.grid
     description = f"{cut.programs} programs, {cut.ROWS} x {cut.COLUMNS} tiles, {cut.VEC} to a load"
+    kernel = Kernel(prepared, prepared, description)
     if problem.is_varied:
-        return Kernel(prepared, prepared, description, varied=getattr(prepared, "varied", None))
-    return Kernel(prepared, prepared, description, updating=None if problem.frozen else prepared)
+        return kernel._replace(varied=getattr(prepared, "varied", None))
+    updates = problem.op == "forward" and not problem.frozen
+    kernel = kernel._replace(updating=prepared if updates else None)
+    if problem.residual or problem.stage or not compiler.takes_addresses:
+        return kernel
+    with_update = prepared.with_update if updates else None
+    return kernel._replace(by_address=prepared.by_address(), with_update=with_update)
 
 
 class Updater:

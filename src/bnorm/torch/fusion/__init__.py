@@ -9,5 +9,5 @@ The user's forward always runs, every tensor has its real values, and nothing gl
 3. `records` notes what happened, for `report`.
 
 Under `recompute=True`, `recompute` also replaces saved copies of y by the ways to rebuild them,
-which are in `saved`.
+which are in `saved` and `origins`. That also works where PyTorch's own operator has run.
 """

@@ -17,9 +17,11 @@ from torch.autograd.graph import Node
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.torch import internals
 from bnorm.torch.fusion import spellings, tensors
-from bnorm.torch.fusion.saved import Kept, Rebuilt, Recipe
+from bnorm.torch.fusion.origins import ByKernels, ByPyTorch, Origin
+from bnorm.torch.fusion.saved import Form, Holder, Kept, Rebuilt, Recipe
 from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
 from bnorm.torch.ops import eager
+from bnorm.torch.ops.request import Request
 
 # A block's result needs its residual, which is the result of the block before. Rebuilding one
 # rebuilds all that it depends on, so every so often one is kept.
@@ -28,6 +30,7 @@ _LONGEST_CHAIN = 8
 _SAMPLE = 1024
 # A residual is looked for among the saved tensors of this many nodes before the BatchNorm.
 _ANCESTORS = 64
+_DEVICES = ("cpu", "cuda", "mps", "xpu")  # The tensors of some others have no memory to compare.
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -60,11 +63,6 @@ def _is_ordinary(value: object) -> bool:
     return is_dense and internals.has_memory(value)
 
 
-def _is_laid_out(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    steps = zip(shape, tensor.stride(), strides, strict=False)
-    return tensor.shape == shape and all(size == 1 or a == b for size, a, b in steps)
-
-
 def recipe_of(tensor: Tensor) -> Recipe | None:
     """Return the recipe of the tensor's storage, if that still has the values which it gives."""
     if not _is_ordinary(tensor) or (result := _results.get(tensor.untyped_storage())) is None:
@@ -79,17 +77,12 @@ def recipe_of(tensor: Tensor) -> Recipe | None:
 
 def _note(result: Tensor, recipe: Recipe) -> bool:
     """Give a new result its recipe, unless it is to be kept."""
-    norm = recipe.norm()
-    if norm is None or recipe.depth > _LONGEST_CHAIN or not _is_ordinary(result):
+    holder = recipe.holder()
+    if holder is None or recipe.depth > _LONGEST_CHAIN or not _is_ordinary(result):
         return False
-    layout, size = norm.tape.call.layout, result.numel()
-    if (
-        not size
-        or result.storage_offset()
-        or not _is_laid_out(result, layout.shape, layout.strides)
-    ):
+    if not (size := result.numel()) or result.storage_offset() or not recipe.form.fits(result):
         return False
-    norm.held = (*norm.held, recipe)
+    holder.held = (*holder.held, recipe)
     version, sample = internals.version(result), _sample(result, size).clone()
     _results[result.untyped_storage()] = _Result(
         weakref.ref(recipe), result.dtype, size, version, sample
@@ -151,16 +144,40 @@ def _is_saved_before(tensor: Tensor, norm: Node) -> bool:
     return False
 
 
-def begin(z: Tensor, x: Tensor, norm: eager.Node) -> bool:
-    """Give a BatchNorm's result its recipe, and say whether it has one."""
-    layout = norm.tape.call.layout
-    with internals.without_subclasses():
-        has_recipe = norm.keeps_x and _is_ordinary(x) and _is_laid_out(x, z.shape, layout.strides)
-        if has_recipe:
-            recipe = Recipe(norm.tape, _as_rebuilt(x) or Kept(x), weakref.ref(norm))
-            has_recipe = _note(z, recipe)
-        _sweep(norm)  # type: ignore[arg-type]
+def _begin(z: Tensor, x: Tensor, origin: Origin | None, holder: Holder) -> bool:
+    has_recipe = False
+    if origin is not None and _is_ordinary(x) and (form := Form.of(z)).fits(x):
+        recipe = Recipe(origin, form, weakref.ref(holder), _as_rebuilt(x) or Kept(x))
+        has_recipe = _note(z, recipe)
+    _sweep(z.grad_fn)  # type: ignore[arg-type]
     return has_recipe
+
+
+def begin(z: Tensor, x: Tensor, norm: eager.Node) -> bool:
+    """Give a result of bnorm's kernels its recipe, and say whether it has one."""
+    with internals.without_subclasses():
+        return _begin(z, x, ByKernels(norm.tape) if norm.keeps_x else None, norm)
+
+
+class _UntilBackward:
+    """The holder for one of PyTorch's own nodes, which takes no attribute."""
+
+    held: tuple[object, ...] = ()
+
+    def release(self, gradients: object) -> None:
+        self.held = ()
+
+
+def after_stock(z: Tensor, request: Request) -> Tensor:
+    """Give the result of PyTorch's operator its recipe, if one call of that was all that ran."""
+    node, x = z.grad_fn, request.inputs.x
+    if node is None or "BatchNormBackward" not in node.name() or x.device.type not in _DEVICES:
+        return z
+    holder = _UntilBackward()
+    if not _begin(z, x, ByPyTorch(request, z), holder):
+        return z
+    node.register_prehook(holder.release)
+    return tensors.watch(z, FOLLOWER)
 
 
 def follow(result: Tensor, recipe: Recipe | None) -> Tensor:
@@ -178,19 +195,17 @@ def follow(result: Tensor, recipe: Recipe | None) -> Tensor:
 def _whole_recipe(tensor: Tensor) -> Recipe | None:
     """As `recipe_of`, but None for a view that is not the whole result."""
     rebuilt = _as_rebuilt(tensor)
-    norm = None if rebuilt is None else rebuilt.recipe.norm()
-    if rebuilt is None or norm is None or rebuilt.offset:
+    if rebuilt is None or rebuilt.offset or not rebuilt.recipe.form.fits(tensor):
         return None
-    layout = norm.tape.call.layout
-    return rebuilt.recipe if _is_laid_out(tensor, layout.shape, layout.strides) else None
+    return rebuilt.recipe
 
 
 def _recipe_of_sum(first: object, second: object, in_place: bool) -> Recipe | None:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return None
-    if not (_is_ordinary(first) and _is_ordinary(second)) or first.dtype != second.dtype:
+    if not (_is_ordinary(first) and _is_ordinary(second)):
         return None
-    if first.device != second.device or not _is_laid_out(first, second.shape, second.stride()):
+    if first.device != second.device or not Form.of(first).fits(second):
         return None
     for z, residual in (first, second), (second, first):
         if (recipe := _whole_recipe(z)) is None or not recipe.can_add:
@@ -198,7 +213,7 @@ def _recipe_of_sum(first: object, second: object, in_place: bool) -> Recipe | No
         if rebuilt := _as_rebuilt(residual):
             return recipe.plus(rebuilt)
         is_overwritten = in_place and residual is first
-        if not is_overwritten and _is_saved_before(residual, recipe.norm()):  # type: ignore[arg-type]
+        if not is_overwritten and _is_saved_before(residual, z.grad_fn):  # type: ignore[arg-type]
             return recipe.plus(Kept(residual))
     return None
 

@@ -37,6 +37,11 @@ def note_fused(record: Record, what: str) -> None:
     record["fused"], record["reason"], record["tally"] = what, None, None
 
 
+def note_left(record: Record, reason: str) -> None:
+    """Note that PyTorch's operator ran. That follows from the settings, so it gets no warning."""
+    record["fused"], record["reason"], record["tally"] = None, reason, None
+
+
 def note_unfused(record: Record, reason: str) -> None:
     """Note the reason, and warn if this was the model's last layer that might have fused."""
     tally = record["tally"]

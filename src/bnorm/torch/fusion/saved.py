@@ -1,22 +1,38 @@
 """What autograd holds under `recompute=True`, in place of a tensor. `get` gives the tensor."""
 
+import dataclasses
 import weakref
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from bnorm import settings
-from bnorm.call import run, stages
-from bnorm.call.run import Tape
 from bnorm.definition.activations import Activation
 from bnorm.errors import InputChangedError
 from bnorm.torch import internals
-from bnorm.torch.ops import composite, eager
+from bnorm.torch.fusion.origins import Origin
 
-# Rounding commutes with these, so the kernel's result has the bits that PyTorch's function gave.
-_EXACT = (None, Activation("relu"), Activation("relu6"))
+
+class Holder(Protocol):
+    """It keeps a BatchNorm's recipes alive until that BatchNorm's backward has run."""
+
+    held: tuple[object, ...]
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def fits(self, tensor: Tensor) -> bool:
+        steps = zip(self.shape, tensor.stride(), self.strides, strict=False)
+        is_alike = tensor.shape == self.shape and tensor.dtype == self.dtype
+        return is_alike and all(size == 1 or a == b for size, a, b in steps)
 
 
 class Kept:
@@ -41,54 +57,47 @@ class Kept:
         return tensor
 
 
+@dataclasses.dataclass(eq=False)
 class Recipe:
-    """The way to rebuild activation(BatchNorm(x) + residual), with the bits that it first had.
+    """The way to rebuild activation(BatchNorm(x) + residual).
 
     It holds the result from its first use in backward, until the last node that saved it has run.
     """
 
-    def __init__(
-        self,
-        tape: Tape,
-        x: "Kept | Rebuilt",
-        norm: "weakref.ref[eager.Node]",
-        residual: "Kept | Rebuilt | None" = None,
-        activation: Activation | None = None,
-    ) -> None:
-        self._tape, self._x, self._residual, self._activation = tape, x, residual, activation
-        self.depth: int = 1 + max(x.depth, residual.depth if residual else 0)
+    origin: Origin
+    form: Form
+    holder: weakref.ref[Holder]
+    x: "Kept | Rebuilt"
+    residual: "Kept | Rebuilt | None" = None
+    activation: Activation | None = None
+
+    def __post_init__(self) -> None:
+        self.depth: int = 1 + max(self.x.depth, self.residual.depth if self.residual else 0)
         self._results: dict[Hashable, Tensor] = {}  # They are by stream, so that none must wait.
-        self.norm = norm
 
     @property
     def can_add(self) -> bool:
-        return self._residual is None and self.can_activate
+        return self.residual is None and self.can_activate
 
     @property
     def can_activate(self) -> bool:
-        return self._activation is None and self._tape.call.problem.activation is None
+        return self.activation is None and not self.origin.has_activation
 
     def plus(self, residual: "Kept | Rebuilt") -> "Recipe":
-        return Recipe(self._tape, self._x, self.norm, residual)
+        return dataclasses.replace(self, residual=residual)
 
     def activated(self, activation: Activation) -> "Recipe":
-        return Recipe(self._tape, self._x, self.norm, self._residual, activation)
-
-    def _rebuild(self) -> Tensor:
-        tape, x, activation = self._tape, self._x.get(), self._activation
-        # To keep each result along a chain until its turn would take much of the saving back.
-        residual = None if self._residual is None else self._residual.get(caches=False)
-        # In a half type, PyTorch's add took a z that had been rounded.
-        if activation in _EXACT and (residual is None or x.itemsize >= 4):
-            return stages.apply(tape, x, residual, activation or tape.call.problem.activation)
-        z = stages.apply(tape, x, None, None)
-        return composite.finish(z if residual is None else z.add_(residual), None, activation)
+        return dataclasses.replace(self, activation=activation)
 
     def get(self, stream: Hashable, caches: bool) -> Tensor:
         if (result := self._results.get(stream)) is None:
-            # A buffer that waits to be reused is memory too.
-            with run.as_in_forward(self._tape), settings.changed(reuse_mb=0):
-                result = self._rebuild()
+            x = self.x.get()
+            # To keep each result along a chain until its turn would take much of the saving back.
+            residual = None if self.residual is None else self.residual.get(caches=False)
+            result = self.origin.rebuild(x, residual, self.activation)
+            if not self.form.fits(result):  # Another of PyTorch's kernels may choose another order.
+                shape, strides, _ = self.form
+                result = result.new_empty_strided(shape, strides).copy_(result)
             if caches:
                 self._results[stream] = result
         return result

@@ -77,7 +77,9 @@ def forward(layer: nn.Module, kind: type[nn.Module], x: object, record: Record |
     arrays, conditions = (x, weight, bias, mean, var, None), (trial.Finding, finding.eps)
     if (y := routes.repeat(arrays, conditions, record)) is None:
         inputs, options = Inputs(x, weight, bias, mean, var), Options(1, finding.eps)
-        y = routes.normalize(Request(inputs, options, key=Key(arrays, conditions)), record)
+        # On a GPU it is left to PyTorch's operator, as one of PyTorch's own layers is.
+        request = Request(inputs, options, is_twin=not x.is_cpu, key=Key(arrays, conditions))
+        y = routes.normalize(request, record)
     for name in finding.children:
         y = internals.children(layer)[name](y)
     return y

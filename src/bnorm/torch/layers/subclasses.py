@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from bnorm.torch import internals
+from bnorm.torch import internals, routes
 from bnorm.torch.layers import catching, frozen, interop
 from bnorm.torch.layers.adopted import Adopted, base_for
 
@@ -57,6 +57,12 @@ def adopted(original: type[nn.Module]) -> type:
         elif args and isinstance(args[0], fx.Proxy):
             if self._bnorm_group is not None or self._bnorm_given:
                 return interop.as_leaf(self, args[0])
+        elif (
+            args
+            and routes.skips(args[0], self._bnorm_record)
+            and not self._bnorm_changes_training()
+        ):
+            pass
         elif not is_frozen:
             return catching.forward(self, *args, **keywords)
         elif len(args) == 1 and not keywords:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bnorm import settings
 from bnorm.arrays.torch_tensors import TORCH
-from bnorm.call import run, update
+from bnorm.call import check, run, update
 from bnorm.definition.operands import Inputs, Running
 from bnorm.dispatch import health, tuning
 from bnorm.dispatch.store import Timing
@@ -69,9 +69,8 @@ def _timings(request: Request, backend: str, device: str) -> list[Timing]:
 
 def is_won_by_stock(request: Request) -> bool:
     """Time the two sides when a problem is first seen, and answer from that ever after."""
-    op = "infer" if request.running is None and not request.needs_gradient else "forward"
     try:
-        plan = run.plan_forward(op, request.inputs, request.options)
+        plan = run.plan_forward(request.op, request.inputs, request.options)
     except UnsupportedError:
         return False
     problem = plan.call.problem
@@ -87,3 +86,11 @@ def is_won_by_stock(request: Request) -> bool:
             timings = [Timing("pytorch", "module", None, "there was too little memory to time it")]
         tuning.keep_module_timings(problem, TORCH, timings)
     return tuning.why_stock(problem, TORCH) is not None
+
+
+def was_won_by_kernels(request: Request) -> bool:
+    """Whether a stored tuning says so. This prepares no kernel."""
+    if not tuning.has_module_timings():
+        return False
+    problem = check.forward_call(request.op, request.inputs, request.options).problem
+    return tuning.kernels_won(problem, TORCH)

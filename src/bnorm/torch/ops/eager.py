@@ -149,8 +149,10 @@ def forward(request: Request) -> Tensor:
     if request.peers is not None:
         y, tape, step = sync.compute(request)
     else:
-        op = "infer" if running is None and not needs_gradient else "forward"
-        plan = run.plan_forward(op, inputs, options)
+        plan = run.plan_forward(request.op, inputs, options)
+        if (plan.backend, plan.chosen_by) == ("cudnn", "default"):
+            # PyTorch's operator calls cuDNN too, in 3 launches a step where this takes 22 or more.
+            raise UnsupportedError("a module takes cuDNN only if it is preferred or tuned")
         step = Step(plan, running, has_backward=needs_gradient)
         y, tape = step.compute(inputs, running, run.checked(plan, options.variation))
         if request.key is not None and y.stride() == x.stride():

@@ -49,6 +49,10 @@ class Request(NamedTuple):
         )
 
     @property
+    def op(self) -> str:
+        return "infer" if self.running is None and not self.needs_gradient else "forward"
+
+    @property
     def mask(self) -> Tensor | None:
         return None if self.options.variation is None else self.options.variation.mask
 

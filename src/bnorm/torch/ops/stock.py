@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from bnorm.definition.operands import Inputs, Options, Running
 from bnorm.torch import internals
 from bnorm.torch.ops import composite
 from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.request import Request, number
+from bnorm.torch.ops.request import Peers, Request, number
 
 
 def can_call(request: Request) -> bool:
@@ -25,14 +26,14 @@ def can_call(request: Request) -> bool:
     return running.rule.unbiased or (running.mean is not None and torch.compiler.is_exporting())
 
 
-def _in_one_type(request: Request) -> Inputs:
+def in_one_type(request: Request) -> Request:
     """PyTorch wants parameters of the statistics' type, which bnorm's own layers keep wider."""
     inputs = request.inputs
     stored = inputs.mean if request.running is None else request.running.mean
     if request.is_twin or stored is None or stored.dtype != torch.float32:
-        return inputs
+        return request
     weight, bias = (each if each is None else each.float() for each in (inputs.weight, inputs.bias))
-    return inputs._replace(weight=weight, bias=bias)
+    return request._replace(inputs=inputs._replace(weight=weight, bias=bias))
 
 
 def _train(x: Tensor, weight: Maybe, bias: Maybe, running: Running, eps: float) -> Tensor:
@@ -47,15 +48,35 @@ def _train(x: Tensor, weight: Maybe, bias: Maybe, running: Running, eps: float) 
     return z
 
 
+def _synchronized(request: Request, running: Running, peers: Peers) -> Tensor:
+    (x, weight, bias, *_), group = request.inputs, peers.group or dist.group.WORLD
+    statistics = running.mean, running.var, request.options.eps, running.factor or 0.0
+    z = internals.sync_batch_norm(x, weight, bias, *statistics, group, dist.get_world_size(group))
+    if running.counter is not None:
+        running.counter.add_(1)
+    return z
+
+
+def with_stock_factor(request: Request) -> Request:
+    """For a plain average, read the counter on the host, as PyTorch's module does."""
+    running = request.running
+    if running is None or running.factor is not None or running.rule.name != "torch":
+        return request
+    running = running._replace(momentum=1 / (int(running.counter) + 1))
+    return request._replace(running=running, key=None)
+
+
 def call(request: Request) -> Tensor:
     """Make the very call that a stock module makes."""
-    (x, weight, bias, mean, var, residual), options = _in_one_type(request), request.options
+    (x, weight, bias, mean, var, residual), options = in_one_type(request).inputs, request.options
     axis = options.axis
     assert isinstance(axis, int)
     x = composite.masked(x, options)
     x = x if axis == 1 else x.movedim(axis, 1)
     if request.running is None:
         z = F.batch_norm(x, mean, var, weight, bias, False, 0.0, options.eps)
+    elif request.peers is not None:
+        z = _synchronized(request, request.running, request.peers)
     else:
         z = _train(x, weight, bias, request.running, options.eps)
     z = composite.masked(z if axis == 1 else z.movedim(1, axis), options)

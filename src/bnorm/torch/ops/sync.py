@@ -1,5 +1,6 @@
 """Statistics across processes: the four stages, with one collective between each pair."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -90,8 +91,10 @@ def _gathered(stats: Tensor, count: Tensor | int, group: Group) -> Tensor:
     stats[INVSTD].fill_(count)
     mine = stats[: INVSTD + 1]
     everyones = mine.new_empty(dist.get_world_size(group), *mine.shape)
-    if mine.is_cuda and "nccl" in dist.get_backend(group):  # a list would cost a copy for each
-        dist.all_gather_into_tensor(everyones, mine, group)
+    if re.search("nccl|gloo", dist.get_backend(group)):  # A list would cost a copy for each.
+        # PyTorch 2.14 deprecates the older name.
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        gather(everyones.flatten(0, 1), mine, group)
     else:
         dist.all_gather(list(everyones.unbind()), mine, group)
     return everyones

@@ -10,6 +10,7 @@ from bnorm.torch.layers.base import OURS, Base
 from bnorm.torch.layers.classes import class_of
 from bnorm.torch.layers.common import Ours, modules_of
 from bnorm.torch.layers.reverted import Reverted
+from bnorm.torch.ops import leaving
 from bnorm.torch.tools import prediction
 from bnorm.torch.tools.prediction import Outcome
 
@@ -69,6 +70,9 @@ def _outcome(layer: nn.Module, predicted: Outcome | None) -> Outcome:
         return Outcome(fused=own.name)
     if layer._bnorm_record is None:
         return Outcome(reason="fuse has not been called since it joined the model")
+    tensor = next(layer.buffers(), next(layer.parameters(), None))
+    if tensor is not None and leaving.is_on_a_gpu(tensor) and leaving.leaves_every_gpu_call():
+        return Outcome(reason=leaving.ON_A_GPU)
     return predicted or _NOT_CALLED
 
 

@@ -2,8 +2,8 @@
 
 A program takes one group of channels (a single channel's planes, or `COLUMNS` adjacent channels)
 and one split of that group's tiles. Its main loop is float32, over a bounded number of tiles. It
-leaves two float64 sums for each channel, which the next kernel adds in a fixed order. There are no
-atomics, so results are deterministic, and no state between calls, so any stream or graph may run.
+leaves two float64 sums for each channel, which the next kernel adds in a fixed order, so results
+are deterministic. No state is kept between calls, so the kernels may run on any stream or graph.
 
 `forward` and `backward` hold the kernels, `running` the update, `activations` the formulas, and
 `tiles`, `sums` and `channels` the parts that they share. Names in capitals are constants.

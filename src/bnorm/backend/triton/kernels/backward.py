@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from bnorm.backend.triton.kernels.channels import SECTION, count_of, from_block
+from bnorm.backend.triton.kernels.activations import identity
+from bnorm.backend.triton.kernels.channels import SECTION, count_of, from_block, reciprocal
 from bnorm.backend.triton.kernels.sums import leave_sums, merge_sums, this_block, total
 from bnorm.backend.triton.kernels.tiles import (
     advance,
@@ -14,6 +15,10 @@ from bnorm.backend.triton.kernels.tiles import (
     locate,
     put,
 )
+
+# A gradient near the top of float32's range is scaled by this, so that its sums do not overflow.
+# A program adds at most 2^20 terms, and xhat is at most 2^20 too.
+_DOWN, _UP = tl.constexpr(2.0**-44), tl.constexpr(2.0**44)
 
 
 @triton.jit
@@ -35,6 +40,49 @@ def _upstream(
         z = before_activation(x, affine, residual, index, mask)
     _, g = ACTIVATION(z, load(dy, index, mask), parameter)
     return g
+
+
+@triton.jit
+def _sums(
+    tensors: tl.tensor,
+    residual: tl.tensor,
+    kept_g: tl.tensor,
+    truth: tl.tensor,
+    per_channel: tl.tensor,
+    path: tl.tensor,
+    parameter: tl.tensor,
+    PLANAR: tl.constexpr,
+    VEC: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> tl.tensor:
+    """Return the sums of g and of g * (xhat less its value at the centre), times `SCALE`."""
+    x, dy = tensors
+    affine, unit = per_channel
+    tiles, place, column, steps, bounds = path
+    start, _gain, _shift = affine
+    first = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    second = first
+    while tiles > 0:
+        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
+        values = load(x, index, mask)
+        g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
+        if truth is not None:
+            g = tl.where(counts, g, 0.0)
+        if kept_g is not None:
+            put(kept_g, index, mask, g, False)
+        if SCALE != 1:
+            g *= SCALE
+        # Scaled, x less its centre is near 1, so its product with g stays in float32's range.
+        near_one = half_centred(values, start) * unit[None, :]
+        first = tl.where(counts, first + g, first)
+        second = tl.where(counts, tl.fma(g, near_one, second), second)
+        place, column = advance(place, column, steps, PLANAR)
+        tiles -= 1
+    return total(first, PLANAR), total(second, PLANAR)
 
 
 @triton.jit
@@ -65,26 +113,31 @@ def gradient_sums(
         outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
     stats += run * SECTION * channels
-    affine, invstd, at_centre = from_block(stats, channels, channel)
-    # Scaled, x less its centre is near 1, so its product with g stays in float32's range.
-    start, _, _ = affine
-    unit = (2 * invstd).to(tl.float32)[None, :]
-    first = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    second = first
-    while tiles > 0:
-        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
-        values = load(x, index, mask)
-        g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
-        if truth is not None:
-            g = tl.where(counts, g, 0.0)
-        if kept_g is not None:
-            put(kept_g, index, mask, g, False)
-        first = tl.where(counts, first + g, first)
-        second = tl.where(counts, tl.fma(g, half_centred(values, start) * unit, second), second)
-        place, column = advance(place, column, steps, PLANAR)
-        tiles -= 1
-    of_g = total(first, PLANAR).to(tl.float64)
-    of_product = total(second, PLANAR).to(tl.float64) + at_centre * of_g
+    affine, unit, at_centre = from_block(stats, channels, channel)
+    path = tiles, place, column, steps, bounds
+    # fmt: off
+    first, second = _sums(
+        (x, dy), residual, kept_g, truth, (affine, unit), path, parameter,
+        PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, 1,
+    )
+    of_g, of_product = first.to(tl.float64), second.to(tl.float64)
+    is_sound = (first - first == 0) & (second - second == 0)
+    if tl.min(is_sound.to(tl.int32), 0) == 0:  # The program's other channels keep their bits.
+        if kept_g is None:
+            first, second = _sums(
+                (x, dy), residual, None, truth, (affine, unit), path, parameter,
+                PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, _DOWN,
+            )
+        else:  # It may have taken the place of dy.
+            tl.debug_barrier()
+            first, second = _sums(
+                (x, kept_g), None, None, truth, (affine, unit), path, parameter,
+                PLANAR, VEC, ROWS, COLUMNS, identity, False, _DOWN,
+            )
+        of_g = tl.where(is_sound, of_g, first.to(tl.float64) * _UP)
+        of_product = tl.where(is_sound, of_product, second.to(tl.float64) * _UP)
+    # fmt: on
+    of_product += at_centre * of_g
     leave_sums(partial, of_g, of_product, run * splits + split, channels, channel)
 
 
@@ -152,8 +205,9 @@ def input_gradient(
         outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
     stats += run * SECTION * channels
-    affine, invstd, at_centre = from_block(stats, channels, channel)
+    affine, unit, at_centre = from_block(stats, channels, channel)
     start, gain, _ = affine
+    scale = 0.5 * gain
     if sums is not None:
         sums += 2 * run * channels
         first, second = merge_sums(sums, tl.where(merges != 0, splits, 1), channels, channel)
@@ -168,8 +222,12 @@ def input_gradient(
             count = count_of(stats, truth, rows, inner, channels)
         else:
             count = tl.load(joined_count)
-        offset = ((first + at_centre * second) / count).to(tl.float32)[None, :]
-        slope = 2 * (second / count * invstd).to(tl.float32)[None, :]
+        share = reciprocal(count)
+        offset = ((first + at_centre * second) * share).to(tl.float32)
+        slope = (second * share).to(tl.float32)
+        is_huge = tl.abs(offset) + tl.abs(slope) > 2.0**64
+        down, scale = tl.where(is_huge, _DOWN, 1.0), tl.where(is_huge, scale * _UP, scale)
+        offset, slope = offset * down, slope * down * unit
 
     while tiles > 0:
         index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
@@ -181,8 +239,9 @@ def input_gradient(
             put(dresidual, index, mask, g, ADD_RESIDUAL)
         if dx is not None:
             if CENTRED:
-                g = g - offset - half_centred(values, start) * slope
-            g = g * 0.5 * gain
+                g = g * down[None, :] - offset[None, :]
+                g -= half_centred(values, start) * slope[None, :]
+            g *= scale[None, :]
             put(dx, index, mask, g if truth is None else tl.where(counts, g, 0.0), ADD_X)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1

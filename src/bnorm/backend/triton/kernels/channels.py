@@ -1,4 +1,8 @@
-"""Values of which each channel has one, in float64."""
+"""Values of which each channel has one, in float64.
+
+Every thread of a program repeats this work, and a GeForce card runs float64 at 1/64 of float32's
+rate. So quotients and roots start in float32, and one step of Newton's method takes them to 1e-13.
+"""
 
 import triton
 import triton.language as tl
@@ -14,6 +18,25 @@ COUNT, SECTION = map(tl.constexpr, (statistics.COUNT, statistics.SECTION))
 def from_bits(bits: tl.tensor) -> tl.tensor:
     """A float argument would be float32."""
     return bits.to(tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def reciprocal(count: tl.tensor) -> tl.tensor:
+    rough = (1 / count.to(tl.float32)).to(tl.float64)
+    return rough * (2 - count * rough)
+
+
+@triton.jit
+def _inverse_root(value: tl.tensor) -> tl.tensor:
+    """With value = m * 4^k and m in [1, 4), this is 2^-k / sqrt(m), at any size of value."""
+    bits = value.to(tl.int64, bitcast=True)
+    k = ((bits >> 52) - 1023) >> 1
+    m = from_bits(bits - (k << 53))
+    rough = tl.rsqrt(m.to(tl.float32)).to(tl.float64)
+    root = rough * (1.5 - 0.5 * m * rough * rough)
+    is_usual = (bits > 0) & (bits < 0x7FF << 52)  # It is not 0, negative, infinite or NaN.
+    special = tl.rsqrt(value.to(tl.float32)).to(tl.float64)
+    return tl.where(is_usual, from_bits(root.to(tl.int64, bitcast=True) - (k << 52)), special)
 
 
 @triton.jit
@@ -64,7 +87,7 @@ def completed(
 ) -> tl.tensor:
     """The mean, invstd, weight and bias. Those of the channels below `kept` go into `stats`."""
     mask = channel < channels
-    invstd = 1 / tl.sqrt(var + from_bits(eps_bits))
+    invstd = _inverse_root(var + from_bits(eps_bits))
     scale, shift = read(weight, channel, mask, 1.0), read(bias, channel, mask, 0.0)
     if renorm is not None:
         # As `variations.corrections`. xhat * r + d is xhat with another weight and bias.
@@ -90,13 +113,19 @@ def as_affine(mean: tl.tensor, invstd: tl.tensor, weight: tl.tensor, bias: tl.te
     """
     start, scale = (mean * -0.5).to(tl.float32), invstd * weight
     shift = bias - (mean + 2 * start.to(tl.float64)) * scale
-    return start[None, :], 2 * scale.to(tl.float32)[None, :], shift.to(tl.float32)[None, :]
+    return start, 2 * scale.to(tl.float32), shift.to(tl.float32)
 
 
 @triton.jit
 def from_block(stats: tl.tensor, channels: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    """The affine map, invstd, and xhat at the map's centre."""
-    mean, invstd = stat(stats, MEAN, channels, channel), stat(stats, INVSTD, channels, channel)
-    weight, bias = stat(stats, WEIGHT, channels, channel), stat(stats, BIAS, channels, channel)
-    at_centre = -(mean + 2 * (mean * -0.5).to(tl.float32).to(tl.float64)) * invstd
-    return as_affine(mean, invstd, weight, bias), invstd, at_centre
+    """Return the affine map, 2 * invstd in float32, and xhat at the map's centre."""
+    # The branch is always taken. Without it the compiler moves this work into the tiles' layout,
+    # where a thread repeats it for each of its eight channels.
+    start = tl.full(channel.shape, 0, tl.float32)
+    gain, shift, unit, at_centre = start, start, start, start.to(tl.float64)
+    if channels > 0:
+        mean, invstd = stat(stats, MEAN, channels, channel), stat(stats, INVSTD, channels, channel)
+        weight, bias = stat(stats, WEIGHT, channels, channel), stat(stats, BIAS, channels, channel)
+        start, gain, shift = as_affine(mean, invstd, weight, bias)
+        unit, at_centre = 2 * invstd.to(tl.float32), -(mean + 2 * start.to(tl.float64)) * invstd
+    return (start, gain, shift), unit, at_centre

@@ -13,6 +13,7 @@ from bnorm.backend.triton.kernels.channels import (
     completed,
     count_of,
     read,
+    reciprocal,
     stat,
 )
 from bnorm.backend.triton.kernels.running import update_if_last
@@ -66,11 +67,18 @@ def moment_sums(
     n = counts.to(tl.float32) + 0 * pivot  # which keeps each n in the thread that has its value
     mean = tl.full((ROWS, COLUMNS), 0, tl.float32)
     squares = mean
-    place, column, tile = start, start_column, tl.full((), 1, tl.int32)
+    # Each tile is asked for a turn before it is used. An H100 needs about 16 kB in flight for each
+    # multiprocessor, and had 4 to 8 without that. Past the last tile the mask is empty.
+    ahead, column = advance(start, start_column, steps, PLANAR)
+    index, mask, _ = locate(ahead, bounds, None, PLANAR, VEC)
+    coming = tl.load(x + index, mask, 0.0)
+    place, tile = start, tl.full((), 1, tl.int32)
     while tile < tiles:
-        place, column = advance(place, column, steps, PLANAR)
-        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
-        values = load(x, index, mask)
+        place, values = ahead, coming.to(tl.float32)
+        ahead, column = advance(ahead, column, steps, PLANAR)
+        index, mask, _ = locate(ahead, bounds, None, PLANAR, VEC)
+        coming = tl.load(x + index, mask, 0.0)
+        _index, _mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         tile += 1
         if truth is None:
             share = 1 / tile.to(tl.float32)
@@ -85,7 +93,7 @@ def moment_sums(
         moved = pivot + mean
         pivot, mean = moved, mean - (moved - pivot)
     if truth is None:
-        _, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
+        index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         n = tl.where(mask, tile, tile - 1).to(tl.float32)
 
     # The lanes are joined about a float32 guess at their mean, so no large terms cancel.
@@ -128,8 +136,9 @@ def _moments(
     channel: tl.tensor,
 ) -> tl.tensor:
     first, second = merge_sums(partial, splits, channels, channel)
-    offset = first / count
-    var = second / count - offset * offset
+    share = reciprocal(count)
+    offset = first * share
+    var = second * share - offset * offset
     return origin.to(tl.float64) + offset, tl.where(var < 0, 0.0, var)
 
 

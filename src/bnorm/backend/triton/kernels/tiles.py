@@ -135,7 +135,7 @@ def put(
 
 @triton.jit
 def half_centred(x: tl.tensor, start: tl.tensor) -> tl.tensor:
-    return tl.fma(x, tl.full(x.shape, 0.5, tl.float32), tl.broadcast_to(start, x.shape))
+    return tl.fma(x, tl.full(x.shape, 0.5, tl.float32), tl.broadcast_to(start[None, :], x.shape))
 
 
 @triton.jit
@@ -143,8 +143,8 @@ def before_activation(
     x: tl.tensor, affine: tl.tensor, residual: tl.tensor, index: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     start, gain, shift = affine
-    d, gain = tl.broadcast(half_centred(x, start), gain)
-    z = tl.fma(d, gain, tl.broadcast_to(shift, d.shape))
+    d, gain = tl.broadcast(half_centred(x, start), gain[None, :])
+    z = tl.fma(d, gain, tl.broadcast_to(shift[None, :], d.shape))
     if residual is not None:
         z += load(residual, index, mask)
     return z
