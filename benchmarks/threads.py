@@ -34,8 +34,8 @@ def uncut(case: Case, data: sides.Data) -> sides.Side:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(scheduling, "for_team", lambda cut, threads: cut))
-        stack.enter_context(mock.patch.object(scheduling, "shares_rows", lambda *given: False))
-        stack.enter_context(mock.patch.object(tiling, "_tile_size", lambda *given: tiling.TILE))
+        stack.enter_context(mock.patch.object(scheduling, "shares_rows", return_value=False))
+        stack.enter_context(mock.patch.object(tiling, "_tile_size", return_value=tiling.TILE))
         step()
     return step
 

@@ -164,7 +164,9 @@ def backward(
     if out is not None and not isinstance(out, Grads):
         raise BadTypeError(f"out is of type {type(out).__name__}; pass bnorm.Grads(x=...)")
     of_x, of_residual = saved._stamps
-    if has_changed(saved._x, of_x) or has_changed(saved._residual, of_residual):
+    if has_changed(saved._x, of_x) or (
+        of_residual is not None and has_changed(saved._residual, of_residual)
+    ):
         raise InputChangedError(
             "x or the residual was changed in place after forward, and backward needs the values "
             "that it had; give forward a copy"

@@ -93,13 +93,10 @@ def test_a_gradient_at_the_top_of_the_range(rig, random, shape, options):
     # In float64 the parameters' gradients are finite too.
     given = [each.astype(np.float64) for each in parameters(random, 3)]
     got, want = rig.train(x, *given, dy=dy, **options), oracle(x, *given, dy=dy, **options)
-    for name in "x", "weight", "bias":
-        mine, exact = (
-            np.moveaxis(getattr(r.grads, name), -(name != "x") or 1, 0) for r in (got, want)
-        )
-        for channel in range(3):
-            size = np.abs(exact[channel]).max()
-            assert np.abs(mine[channel] - exact[channel]).max() < 1e-4 * size
+    for channel in range(3):
+        for name, place in ("x", np.s_[:, channel]), ("weight", channel), ("bias", channel):
+            mine, exact = getattr(got.grads, name)[place], want.grads[name][place]
+            assert np.abs(mine - exact).max() < 1e-4 * np.abs(exact).max()
 
 
 @pytest.fixture
@@ -135,7 +132,7 @@ def test_the_check_takes_every_kind_of_problem(checked):
         sums = Sums(stages.gradient_sums(tape, x, x, None, False), np.array([6.0]))
         stages.input_gradient(tape, x, x, None, Wanted(frozenset("x")), sums)
     assert [p.stage or p.op for p in checked] == [
-        *("forward", "backward", "infer", "moments", "sums", "input")
+        *("forward", "backward", "infer", "moments", "backward", "input")
     ]
     assert health.loaded("triton").fault is None
 

@@ -28,7 +28,7 @@ LAST = torch.channels_last
 # These describe or allocate memory, and queue nothing.
 FREE = re.compile(
     r"aten::(empty.*|new_empty|detach|view.*|as_strided|alias|select|slice|unbind|to|_to_copy|set_"
-    r"|resolve_conj|resolve_neg)"
+    r"|flatten|resolve_conj|resolve_neg)"
 )
 RELU = ["aten::relu", "aten::clamp_min"]  # One calls the other.
 compiled = []

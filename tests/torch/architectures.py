@@ -56,10 +56,10 @@ def vision(name, **options):
     return lambda: importlib.import_module("torchvision").models.get_model(name, **options)
 
 
-def timm(name, frozen=False):
+def timm(name, frozen=False, **options):
     def build():
         library = importlib.import_module("timm")
-        model = library.create_model(name)
+        model = library.create_model(name, **options)
         with torch.no_grad():
             return library.layers.freeze_batch_norm_2d(model) if frozen else model
 
@@ -105,6 +105,8 @@ MODELS = {
             *("ghostnet_100", "xception41", "mobilevit_xs", "resnet26t", "resnext26ts"),
         )
     },
+    "timm tf_efficientnet_b0": timm("tf_efficientnet_b0"),
+    "timm levit_128s": timm("levit_128s", img_size=64),
     "timm efficientnet_b0, frozen": timm("efficientnet_b0", frozen=True),
     "transformers ResNet": hf("ResNetModel"),
     "transformers ResNet, frozen": hf("ResNetModel", frozen=True),
@@ -112,6 +114,7 @@ MODELS = {
     "transformers MobileNetV2": hf("MobileNetV2Model"),
     "transformers RegNet": hf("RegNetModel", depths=[1, 2, 2, 1]),
     "transformers MobileViT": hf("MobileViTModel"),
+    "transformers LeViT": hf("LevitForImageClassification", image_size=64),
     "transformers RT-DETR backbone": hf("RTDetrResNetBackbone"),
 }
 
@@ -121,6 +124,7 @@ class Result(NamedTuple):
     could: int
     did: int
     folded: int
+    exported: int | None  # So many BatchNorms are gone from PyTorch's ONNX export.
     errors: tuple[float, float, float]  # of outputs, gradients and buffers
 
 
@@ -141,7 +145,22 @@ def step(model, x):
     ]
 
 
-def measure(build):
+class Tensors(nn.Sequential):
+    def forward(self, x):
+        return tensors_of(super().forward(x))
+
+
+def removed_by_the_exporter(model, x):
+    """None if the layers are frozen ones, whose arithmetic is no BatchNorm to an exporter."""
+    layers = [model.get_submodule(entry.name) for entry in bt.report(model)]
+    if not all(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers):
+        return None
+    model = Tensors(copy.deepcopy(model).float()).eval()
+    graph = torch.onnx.export(model, (x.float(),), verbose=False).model.graph
+    return len(layers) - sum(node.op_type == "BatchNormalization" for node in graph)
+
+
+def measure(build, with_exporter=False):
     """In float64, since rounding in float32 grows through a deep network until it hides a fault."""
     torch.manual_seed(0)
     stock, x = build().double().train(), torch.randn(4, 3, 64, 64, dtype=torch.float64)
@@ -161,10 +180,10 @@ def measure(build):
         errors.append([((got - want).norm() / want.norm()).item() for got, want in pairs])
     report = bt.report(fused)
     did = sum(entry.name in could and entry.fused == could[entry.name] for entry in report)
-    folded = len(report) - len(bt.report(bt.fold(stock.eval(), x[:1])))
-    return Result(
-        len(report), len(could), did, folded, tuple(torch.tensor(errors).amax(0).tolist())
-    )
+    exported = removed_by_the_exporter(stock.eval(), x[:2]) if with_exporter else None
+    folded = len(bt.report(bt.fold(stock.eval(), x[:2])).folded)
+    errors = tuple(torch.tensor(errors).amax(0).tolist())
+    return Result(len(report), len(could), did, folded, exported, errors)
 
 
 TOLERANCE = 1e-7
@@ -172,15 +191,20 @@ TOLERANCE = 1e-7
 
 def main():
     names = [name for name in MODELS if all(word in name for word in sys.argv[1:])]
-    print("| Model | BatchNorms | Could fuse | Did | Folded | Outputs | Gradients | Buffers |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    counts = "BatchNorms | Could fuse | Did | Folded | By ONNX export"
+    print(f"| Model | {counts} | Outputs | Gradients | Buffers |\n|---|" + "--:|" * 8)
     results = []
     for name in names:
-        results.append(result := measure(MODELS[name]))
-        cells = [name, *map(str, result[:4]), *(f"{error:.0e}" for error in result.errors)]
+        results.append(result := measure(MODELS[name], with_exporter=True))
+        cells = [
+            name,
+            *("" if n is None else str(n) for n in result[:5]),
+            *(f"{error:.0e}" for error in result.errors),
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)
     layers, could, did, folded = (sum(each[column] for each in results) for column in range(4))
-    print(f"| All {len(names)} | {layers} | {could} | {did} | {folded} | | | |\n")
+    exported = sum(each.exported or 0 for each in results)
+    print(f"| All {len(names)} | {layers} | {could} | {did} | {folded} | {exported} | | | |\n")
     print(*(f"{p} {metadata.version(p)}" for p in ("torch", "torchvision", "timm", "transformers")))
     if did < 0.99 * could or not all(e < TOLERANCE for result in results for e in result.errors):
         sys.exit(f"fewer than 99% fused, or an error is not below {TOLERANCE}")

@@ -3,6 +3,7 @@ import io
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -69,7 +70,7 @@ def test_types_and_layouts_stay(dtype):
 
 
 def test_a_fused_model_comes_out_stock():
-    model = bt.fuse(nn.Sequential(nn.BatchNorm2d(3), network()), recompute=True)
+    model = bt.fuse(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), network()), recompute=True)
     assert len(folded(model, X[:, :3])) == 1
     torch.save(model, file := io.BytesIO())
     assert b"bnorm." not in file.getvalue()
@@ -86,6 +87,61 @@ def test_a_pretrained_resnet():
 class Doubled(nn.Conv2d):
     def forward(self, x):
         return super().forward(x) * 2
+
+
+class Standardized(nn.Conv2d):
+    def forward(self, x):
+        weight = self.weight - self.weight.mean((1, 2, 3), True)
+        return F.conv2d(x, weight / (weight.std((1, 2, 3), keepdim=True) + 1e-6), self.bias)
+
+
+class Clamped(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).clamp(-300, 300)
+
+
+class Adapted(nn.Conv2d):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.change = nn.Parameter(torch.zeros_like(self.weight))
+
+    def forward(self, x):
+        return super().forward(x) + F.conv2d(x, self.change)
+
+
+class IgnoresItsBias(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight)
+
+
+class Switched(nn.Conv2d):
+    activates = False
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y.relu() if self.activates else y
+
+
+class Padded(nn.Conv2d):
+    """As timm's Conv2dSame."""
+
+    def forward(self, x):
+        if (margin := self.weight.shape[-1] // 2) > 0:
+            x = F.pad(x, [margin] * 4)
+        return F.conv2d(x, self.weight, self.bias)
+
+
+class ByHand(nn.Module):
+    """As PyTorch Geometric's Linear, or with `flipped` as GPT-2's."""
+
+    def __init__(self, flipped):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(4, 4)), None
+        self.order = (0, 1) if flipped else (1, 0)
+
+    def forward(self, x):
+        y = x @ self.weight.permute(self.order)
+        return y if self.bias is None else y + self.bias
 
 
 class Shifted(nn.BatchNorm2d):
@@ -133,7 +189,24 @@ def hooked():
         (tied(), "tied"),
         (hooked(), "hooks"),
         (Net(conv=parametrizations.weight_norm(nn.Conv2d(4, 4, 1))), "parametrized"),
-        (Net(conv=Doubled(4, 4, 1)), "Doubled before it is a subclass"),
+        (Net(conv=Standardized(4, 4, 3)), "Standardized before it adds behaviour"),
+        (Net(conv=Clamped(4, 4, 1)), "Clamped before it adds behaviour"),
+        (Net(conv=Adapted(4, 4, 1)), "Adapted before it adds behaviour"),
+        (Net(conv=IgnoresItsBias(4, 4, 1, bias=False)), "adds behaviour"),
+        (Net(conv=Switched(4, 4, 1)), "has a branch"),
+        (Net(lambda m, x: m.norm(m.conv(x).view(4, 4, 2, 4))), "does not come straight"),
+        (Net(lambda m, x: m.norm(m.conv(x).flatten(1)), norm=nn.BatchNorm1d(64)), "channel axis"),
+        (
+            Net(lambda m, x: m.norm(m.conv(x).view(-1, 4)), nn.Conv2d(4, 4, 4), nn.BatchNorm1d(4)),
+            "does not come straight",
+        ),
+        (Net(lambda m, x: m.conv(m.norm(x)), nn.Conv2d(4, 4, 3, padding=1)), "pads with zeros"),
+        (Net(lambda m, x: m.conv(m.norm(x)), nn.Conv2d(4, 4, 3, padding="same")), "with zeros"),
+        (Net(lambda m, x: m.conv(m.norm(x)), nn.ConvTranspose2d(4, 4, 3)), "not come straight"),
+        (Net(lambda m, x: m.conv(m.norm(x)), Padded(4, 4, 3)), "after it is a subclass"),
+        (Net(lambda m, x: m.conv(z := m.norm(x)) + z), "its own output has a second user"),
+        (Net(lambda m, x: m.conv(m.norm(x)), nn.Linear(4, 4)), "input features"),
+        (Net(lambda m, x: m.conv(m.norm(x)), norm=NormAct(4)), "does not come straight"),
         (Net(norm=Shifted(4)), "it is a subclass"),
         (Net(conv=nn.Linear(4, 4)), "not its channel axis"),
         (Net(lambda m, x: m.norm(m.conv(x[0])), norm=nn.BatchNorm1d(4)), "not its channel axis"),
@@ -144,6 +217,69 @@ def hooked():
 def test_pairs_that_are_left(model, reason):
     (said,) = folded(model)
     assert reason in said
+
+
+def tokens(m, x):
+    """As LeViT."""
+    x = m.conv(x)
+    return m.norm(x.flatten(0, 2)).reshape_as(x)
+
+
+def by_sizes(m, x):
+    y = m.conv(x)
+    n, c, h, w = y.shape
+    rows = y.view(n, c, h * w)
+    return m.norm(rows).view(y.shape)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Net(conv=Doubled(4, 4, 1)),
+        Net(conv=Padded(4, 4, 3, bias=False)),
+        Net(tokens, ByHand(flipped=False), nn.BatchNorm1d(4)),
+        Net(tokens, ByHand(flipped=True), nn.BatchNorm1d(4)),
+        Net(tokens, nn.Linear(4, 4), nn.BatchNorm1d(4)),
+        Net(lambda m, x: m.norm(m.conv(x).view(-1, 4)), nn.Linear(4, 4), nn.BatchNorm1d(4)),
+        Net(by_sizes, norm=nn.BatchNorm1d(4)),
+        nn.Sequential(nn.Conv2d(4, 6, 4), nn.Flatten(), nn.BatchNorm1d(6)),
+        nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 6, 3, groups=2, bias=False)),
+        nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 6, 3, padding=1, padding_mode="reflect")),
+        nn.Sequential(nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(0), nn.Linear(64, 3)),
+        nn.Sequential(bt.BatchNorm2d(4, axis=-1, fix_gamma=True), nn.Linear(4, 3)),
+        nn.Sequential(DetrFrozenBatchNorm2d(4), nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6)),
+    ],
+    ids=range(13),
+)
+def test_through_reshapes_and_into_other_layers(model):
+    want = trained(model)(other := torch.randn(3, 4, 4, 4))
+    assert folded(model) == []
+    same(model(other), want)
+
+
+def test_a_reshape_that_relies_on_the_order_of_memory():
+    model = Net(lambda m, x: m.conv(m.norm(x.mT).view(2, -1)), nn.Linear(64, 3))
+    (reason,) = folded(model)
+    assert "order of memory" in reason
+
+
+def test_a_far_mean_stays_out_of_the_next_layer():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)).eval()
+    model[0].running_mean += 1e4
+    assert "lose digits" in str(bt.report(bt.fold(model, torch.randn(2, 4) + 1e4)))
+
+
+def test_the_report_counts_and_a_state_dict_reloads():
+    def build():
+        return nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), network()).eval()
+
+    x = X[:, :3]
+    served = bt.fold(trained(build()), x)
+    assert str(bt.report(served)).endswith("\n6 folded, 1 left")
+    assert bt.report(served).folded[0] == "2.1"
+    again = bt.fold(build(), x)
+    again.load_state_dict(served.state_dict())
+    assert_close(again(x), served(x), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:bnorm fused nothing")
@@ -212,6 +348,54 @@ class ReadsTheBuffers(Paths):
 class ReadsTheWeight(Paths):
     def forward(self, x, flag=False):
         return nn.functional.conv2d(x, self.conv.weight) if flag else self.norm(self.conv(x))
+
+
+class KeepsTheReshape(Paths):
+    def forward(self, x, flag=False):
+        z = self.conv(x).view(2, 4, 2, 8)
+        y = self.norm(z)
+        return y + z if flag else y
+
+
+class KeepsWhatItReshaped(Paths):
+    def forward(self, x, flag=False):
+        z = self.conv(x)
+        y = self.norm(z.view(2, 4, 2, 8)).view_as(z)
+        return y + z if flag else y
+
+
+class ReshapesOtherwise(Paths):
+    def forward(self, x, flag=False):
+        if flag:
+            return self.norm(self.conv(x).view(4, 4, 2, 4))
+        return self.norm(self.conv(x).view(2, 4, 2, 8))
+
+
+class TurnsIt(Paths):
+    def forward(self, x, flag=False):
+        if flag:
+            z = self.conv(x)
+            return self.norm(z.T.mT.T)
+        return self.norm(self.conv(x))
+
+
+class HasItsOwnFlatten(Paths):
+    def flatten(self, x, flag):
+        return x.relu() if flag else x
+
+    def forward(self, x, flag=False):
+        return self.norm(self.flatten(self.conv(x), flag))
+
+
+class SkipsTheNormBefore(Paths):
+    def forward(self, x, flag=False):
+        return self.conv(x if flag else self.norm(x))
+
+
+class ReturnsTheNormBefore(Paths):
+    def forward(self, x, flag=False):
+        x = self.norm(x)
+        return x if flag else self.conv(x)
 
 
 def applied(x, layer):

@@ -14,8 +14,10 @@ from bnorm import arrays
 from bnorm.arrays import sparse_arrays
 from bnorm.arrays.base import Array
 
-# A sample has one value in so many, within these bounds, and takes about 1% of a call's time.
+# A sample has one value in so many, within these bounds.
 _ONE_IN, _FEWEST, _MOST = 2048, 16, 1024
+# Up to so many bytes, a copy of the whole array is quicker than a sample.
+_MOST_WHOLE = 16 << 10
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,7 +48,9 @@ class _OnDevice:
 def stamp(array: Array) -> object:
     """Return a value that differs from the array's earlier stamp if the array has changed."""
     if type(array) is np.ndarray:
-        return array[_lattice(array.shape)].tobytes()
+        if array.nbytes <= _MOST_WHOLE:
+            return array.tobytes("A")
+        return array[_lattice(array.shape)].copy().tobytes()
     if array is None:
         return None
     is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))

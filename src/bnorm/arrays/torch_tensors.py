@@ -1,6 +1,7 @@
 """PyTorch tensors. This module is imported when the first tensor is seen."""
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -161,7 +162,8 @@ class _Torch(Library):
             return torch.empty_like
         if device == "cpu" and len(shape) == 1 and size < _MOST_TEMPLATE:
             template = torch.empty_strided(shape, strides, dtype=dtype, device=where)
-            return lambda x: torch.empty_like(template)
+            # This is `lambda x: torch.empty_like(template)`, in a form that runs no Python.
+            return functools.partial(next, map(torch.empty_like, itertools.repeat(template)))
         return lambda x: torch.empty_strided(shape, strides, dtype=dtype, device=where)
 
     def block(self, rows: int, channels: int, device: str) -> Array:

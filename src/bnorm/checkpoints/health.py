@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnorm.definition import conventions, running
 from bnorm.layer import BatchNorm
 
 # Worst first. An error cannot give finite results, a warning may cost accuracy, and a note is
@@ -12,7 +13,9 @@ from bnorm.layer import BatchNorm
 LEVELS = ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
 _MOST_HALF = 65504
 _USUAL_EPS = 1e-5  # PyTorch's default, and the least that cuDNN took before 7.5
-_MEASURE_AGAIN = "measure the statistics again, by forward passes in training mode"
+_MEASURE_AGAIN = "measure the statistics again, as bnorm.torch.recalibrate(model, batches) does"
+# With more than this share of their starting values in them, statistics have not settled.
+MOST_OF_START = 0.1
 
 
 class Finding(NamedTuple):
@@ -48,12 +51,42 @@ def _broken(layer: BatchNorm, arrays: dict[str, np.ndarray]) -> Iterator[Finding
         yield Finding(WARNING, "never_updated", what, advice)
 
 
+def _factor(layer: BatchNorm) -> float:
+    rule = conventions.named(layer.convention)
+    return float(running.factor(rule, layer.momentum, layer.num_batches_tracked))
+
+
+def share_of_start(layer: BatchNorm) -> float:
+    """Return the weight that the starting mean and variance still have, if that is known."""
+    count = layer.num_batches_tracked
+    if not count or layer.momentum is None:  # Most files hold no count.
+        return 0.0
+    share = (1 - _factor(layer)) ** count
+    # A smaller variance shows that the statistics were loaded or recalibrated.
+    return share if (layer.running_var >= 0.99 * share).all() else 0.0
+
+
+def _unsettled(layer: BatchNorm) -> Iterator[Finding]:
+    if layer.use_global_stats:
+        return
+    count, momentum = layer.num_batches_tracked, layer.momentum
+    if _factor(layer) == 0:
+        what = f"at momentum {momentum:g} the statistics cannot move"
+        advice = f"Unless they are meant to stay, change the momentum and {_MEASURE_AGAIN}"
+        yield Finding(WARNING, "unsettled", what, advice)
+    elif (share := share_of_start(layer)) > MOST_OF_START:
+        what = (
+            f"after {count} batches at momentum {momentum:g}, the starting values weigh {share:.0%}"
+        )
+        yield Finding(WARNING, "unsettled", what, f"Train for longer, or {_MEASURE_AGAIN}")
+
+
 def _dead(layer: BatchNorm, weight: np.ndarray, var: np.ndarray) -> Iterator[Finding]:
     """Weight decay kills some channels of most trained networks, so a few are only a note."""
     flat, off = (var >= 0) & (var < layer.eps / 100), weight == 0
     what = f"the variance is far below eps in {_share(flat)}"
-    # A layer of microsoft/resnet-50, which is sound, has a quarter of its channels so.
-    if flat.mean() > 0.5:
+    # A live channel beside them shows that the input's scale is sound.
+    if flat.mean() > 0.5 and not (var > layer.eps).any():
         advice = f"eps outweighs this layer's input. Check the input's scale, or {_MEASURE_AGAIN}"
         yield Finding(WARNING, "small_variance", what, advice)
     elif flat.any():
@@ -106,6 +139,7 @@ def findings(layer: BatchNorm) -> list[Finding]:
     var = arrays["running_var"]
     found = [
         *_broken(layer, arrays),
+        *_unsettled(layer),
         *_dead(layer, arrays.get("weight", np.ones_like(var)), var),
         *_beyond_half(layer, arrays),
         *_settings(layer),

@@ -6,8 +6,8 @@ import warnings
 import typer
 
 from bnorm.cli import check, compare, explain, info, onnx, tune, warm
-from bnorm.cli.output import as_text
 from bnorm.errors import Error
+from bnorm.host.text import as_text
 
 app = typer.Typer(
     help="Batch normalization with one definition on every back end.",

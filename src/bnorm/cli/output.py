@@ -12,12 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bnorm.host.text import as_text
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-
-
-def as_text(value: object) -> str:
-    """With control characters spelt out, since a name from a file may hold a terminal's codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
 def _plain(value: Any) -> Any:

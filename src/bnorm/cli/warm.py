@@ -10,8 +10,8 @@ from bnorm.arrays.base import ITEMSIZES
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend.native import processor
 from bnorm.call import ahead
-from bnorm.cli.output import as_text
 from bnorm.errors import BadValueError, Error
+from bnorm.host.text import as_text
 
 
 def warm(

@@ -1,6 +1,7 @@
 """What a layer does when it is called, and when it is asked for gradients."""
 
 import copy
+import math
 from collections.abc import Iterable
 from threading import get_ident
 from typing import NamedTuple
@@ -93,8 +94,9 @@ def _update(layer: Layer, mean: Array, var: Array, factor: float, correction: fl
             np.float64(old_mean), np.float64(old_var), mean, var, factor, correction
         )
         mean, var = np.asarray(mean, old_mean.dtype), np.asarray(var, old_var.dtype)
-        # The product of a finite value and 0 is 0, and that of any other is NaN.
-        if layer.skip_nonfinite and np.vdot(mean * 0, var) != 0:
+        # One product is the quickest test that all are finite, but it can also overflow.
+        is_in_doubt = layer.skip_nonfinite and not math.isfinite(np.vdot(mean, var))
+        if is_in_doubt and not (np.isfinite(mean).all() and np.isfinite(var).all()):
             return
     if layer.deferred:
         layer._pending = mean, var

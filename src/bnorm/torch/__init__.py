@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from bnorm.torch import migration
+from bnorm.torch.configuration import configure
 from bnorm.torch.conversion import convert, fuse, revert
 from bnorm.torch.layers import rebuilding
 from bnorm.torch.layers.functional import batch_norm
@@ -28,6 +29,7 @@ from bnorm.torch.layers.reverted import (
 )
 from bnorm.torch.layers.subclasses import new_adopted
 from bnorm.torch.tools.comparison import compare
+from bnorm.torch.tools.diagnosis import diagnose
 from bnorm.torch.tools.folding import fold
 from bnorm.torch.tools.porting import from_layer
 from bnorm.torch.tools.recalibration import recalibrate
@@ -40,7 +42,9 @@ __all__ = [
     "SyncBatchNorm",
     "batch_norm",
     "compare",
+    "configure",
     "convert",
+    "diagnose",
     "fold",
     "from_layer",
     "fuse",

@@ -23,11 +23,12 @@ _UNSEEN: Any = {"fused": None, "reason": records.UNSEEN}
 class _Unused(tensors.Watcher):
     """The watcher of a z that nothing has used."""
 
-    __slots__ = ("_norm", "_record", "_sources", "_stamps")
+    __slots__ = ("_norm", "_record", "_sources", "_stamped", "_stamps")
 
     def __init__(self, norm: eager.Node, sources: nodes.Sources, record: Record) -> None:
         self._norm, self._sources, self._record = norm, sources, record
-        self._stamps = _stamps(norm, sources)
+        self._stamped = [*compress(sources, _matter(norm.needs_input_grad))]
+        self._stamps = [*map(stamp, self._stamped), norm.step.stream()]
 
     def notice(self, tensor: Tensor, user: str) -> None:
         records.note_unfused(self._record, records.reason_for_use(user))
@@ -44,7 +45,7 @@ class _Unused(tensors.Watcher):
         if not (
             # z is still the BatchNorm of its sources, and a node of ours may follow it.
             history(z) == (0, norm, None, False)
-            and _stamps(norm, self._sources) == self._stamps
+            and [*map(stamp, self._stamped), norm.step.stream()] == self._stamps
             and is_grad_enabled()
             and not (saved_tensor_hooks() or is_intercepted())
             # Fusing moves a collective to the activation's turn. Another process may not fuse, so
@@ -62,14 +63,10 @@ class _Unused(tensors.Watcher):
 
 
 @functools.cache
-def _stamped(needs_gradient: tuple[bool, ...]) -> tuple[bool, ...]:
+def _matter(needs_gradient: tuple[bool, ...]) -> tuple[bool, ...]:
     """x matters even if it needs no gradient, since the parameters' gradients depend on it."""
     _, weight, bias, *_ = needs_gradient
     return True, weight, bias
-
-
-def _stamps(norm: eager.Node, sources: nodes.Sources) -> list[object]:
-    return [*map(stamp, compress(sources, _stamped(norm.needs_input_grad))), norm.step.stream()]
 
 
 def watch(z: Tensor, sources: nodes.Sources, record: Record, is_plain: bool = True) -> Tensor:

@@ -65,6 +65,9 @@ class AdoptedBatchNorm(Adopted, KeepsFrozenStatistics):
                     f"{type(self).__name__} runs its own forward, so it cannot take the option "
                     f"{name}. Use one of bnorm's classes, or set the attribute before fuse"
                 )
+        if name == "renorm" and name in self._bnorm_given and getattr(self, "cls_to_become", None):
+            # The layer is lazy, and the class that it becomes keeps the limits under other names.
+            options.WithOptions.renorm.fset(self, value)  # type: ignore[attr-defined]
         super().__setattr__(name, value)
 
     def _bnorm_is_frozen(self) -> bool:

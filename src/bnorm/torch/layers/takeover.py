@@ -28,6 +28,12 @@ def obstacle(layer: nn.Module) -> str | None:
     return None if isinstance(layer, internals.BatchNormBase) else frozen.obstacle(layer)
 
 
+def synchronizes(layer: nn.Module) -> bool:
+    """Whether the layer takes its statistics across processes, where there are several."""
+    is_ours = getattr(layer, "_may_synchronize", False) or getattr(layer, "_bnorm_group", None)
+    return bool(is_ours) or isinstance(layer, nn.SyncBatchNorm)
+
+
 def take(module: nn.Module, with_subclasses: bool) -> None:
     if isinstance(module, Ours) or not is_layer(module) or obstacle(module):
         return

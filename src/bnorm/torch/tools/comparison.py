@@ -33,15 +33,15 @@ class Comparison:
         return self._table
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     found = []
     for leaf in internals.leaves(value):
         if isinstance(leaf, Tensor):
             found.append(leaf)
         elif dataclasses.is_dataclass(leaf):
-            found += _tensors(vars(leaf))
+            found += tensors_in(vars(leaf))
         elif isinstance(leaf, dict):
-            found += _tensors(dict(leaf))
+            found += tensors_in(dict(leaf))
     return found
 
 
@@ -63,7 +63,7 @@ def outputs_of(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
     """Call the model on copies of the inputs, and with the same random numbers each time."""
     inputs, keywords = internals.map_only(Tensor, _own, (inputs, keywords))
     with randomness.preserved():
-        return _tensors(model(*inputs, **keywords))
+        return tensors_in(model(*inputs, **keywords))
 
 
 def _error(stock: list[Tensor], fused: list[Tensor]) -> float:

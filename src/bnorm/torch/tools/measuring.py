@@ -5,6 +5,7 @@ may reshape its input, pass on only a part of it, or run only some of its channe
 """
 
 import contextlib
+import copy
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ _COPIES = {"__get__", "clone", "contiguous", "detach", "double", "float", "to", 
 _SELECTIONS = {"__getitem__", "narrow", "index_select", "masked_select", "split", "chunk"}
 
 
-class _Channels(NamedTuple):
+class Channels(NamedTuple):
     layer: str
     positions: Tensor | None = None  # None stands for all of them.
 
@@ -66,14 +67,16 @@ def _communicates_by_itself(layer: nn.Module) -> bool:
 
 
 class Measurement(torch.overrides.TorchFunctionMode):
+    keeps_variations = False  # Whether ghost batches and renormalization stay in force.
+
     def __init__(self, layers: dict[str, Any]) -> None:
         super().__init__()
         self.seen: dict[str, Tensor] = {}
         self.synchronizes = False  # Whether every process is running a batch now.
-        self._layers, self._calls = layers, dict.fromkeys(layers, 0)
+        self.layers, self._calls = layers, dict.fromkeys(layers, 0)
         self._channels = WeakIdKeyDictionary()
         for name, layer in layers.items():
-            self._channels[layer.running_mean] = _Channels(name)
+            self._channels[layer.running_mean] = Channels(name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -87,7 +90,7 @@ class Measurement(torch.overrides.TorchFunctionMode):
             self._follow(channels, func, args, kwargs, result)
         return result
 
-    def _follow(self, channels: _Channels, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def _follow(self, channels: Channels, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Note which channels a copy or a part of a running mean stands for."""
         mean, *rest = args
         if nn.parameter.is_lazy(mean):
@@ -99,31 +102,39 @@ class Measurement(torch.overrides.TorchFunctionMode):
             chosen = func(every.to(mean.device), *rest, **kwargs)
             for part, positions in zip(*map(internals.leaves, (result, chosen)), strict=True):
                 if positions.dim() == 1 and len(positions.unique()) == len(positions):
-                    self._channels[part] = _Channels(channels.layer, positions.cpu())
+                    self._channels[part] = Channels(channels.layer, positions.cpu())
 
-    def _measured_in(self, request: Request) -> _Channels | None:
+    def _measured_in(self, request: Request) -> Channels | None:
         mean = request.inputs.mean if request.running is None else request.running.mean
-        channels: _Channels | None = None if mean is None else self._channels.get(mean)
+        channels: Channels | None = None if mean is None else self._channels.get(mean)
         if channels is None or request.running is not None:
             return channels
-        return channels if _communicates_by_itself(self._layers[channels.layer]) else None
+        return channels if _communicates_by_itself(self.layers[channels.layer]) else None
 
-    def _add(self, channels: _Channels, found: Tensor) -> None:
-        name, size = channels.layer, len(self._layers[channels.layer].running_mean)
-        seen = self.seen.setdefault(name, found.new_zeros(3, size))
-        where = slice(None) if channels.positions is None else channels.positions
-        seen[:, where] = pooled([seen[:, where], found])
-        self._calls[name] += 1
+    def spread(self, channels: Channels, values: Tensor) -> Tensor:
+        """Return rows with a place for each of the layer's channels, and 0 where none ran."""
+        if channels.positions is None:
+            return values
+        whole = values.new_zeros(len(values), len(self.layers[channels.layer].running_mean))
+        whole[:, channels.positions] = values
+        return whole
+
+    def add(self, channels: Channels, found: Tensor, x: Tensor | None) -> None:
+        """Count one call. x has its channels on axis 1, and is None unless all of it counts."""
+        name, found = channels.layer, self.spread(channels, found)
+        self.seen[name] = pooled([self.seen[name], found]) if name in self.seen else found
 
     def normalize(self, request: Request) -> Tensor:
         """Measure the request's input, and normalize it by the statistics of the plain batch."""
         channels, peers = self._measured_in(request), request.peers
         if channels is not None:
-            layer = self._layers[channels.layer]
+            layer = self.layers[channels.layer]
             peers = sync.peers(layer.process_group) if _communicates_by_itself(layer) else peers
+            options = request.options
+            plain = options._replace(variation=variations.of(request.mask))
             request = request._replace(
                 inputs=request.inputs._replace(mean=None, var=None),
-                options=request.options._replace(variation=variations.of(request.mask)),
+                options=options if self.keeps_variations else plain,
                 running=Running(request.running.rule if request.running else CONVENTIONS["torch"]),
             )
         token = routes.measurement.set(None)
@@ -134,12 +145,15 @@ class Measurement(torch.overrides.TorchFunctionMode):
         finally:
             routes.measurement.reset(token)
         if channels is not None:
-            self._add(channels, _moments(request.inputs.x, request.options.axis, request.mask))
+            x, axis, mask = request.inputs.x, request.options.axis, request.mask
+            is_whole = mask is None and type(x) is Tensor and x.layout == torch.strided
+            self._calls[channels.layer] += 1
+            self.add(channels, _moments(x, axis, mask), x.movedim(axis, 1) if is_whole else None)
         return y
 
     def watch(self, stack: contextlib.ExitStack, name: str) -> None:
         """Also measure a subclass that takes its own moments, if its update shows of what."""
-        layer, before = self._layers[name], list[tuple[int, Tensor]]()
+        layer, before = self.layers[name], list[tuple[int, Tensor]]()
 
         def enter(layer: Any, args: Any) -> None:
             before[:] = [(self._calls[name], layer.running_mean.clone())]
@@ -147,7 +161,7 @@ class Measurement(torch.overrides.TorchFunctionMode):
         def leave(layer: Any, args: Any, result: object) -> None:
             ((calls, old),) = before
             if calls == self._calls[name] and not torch.equal(old, layer.running_mean):
-                self._add(_Channels(name), _own_moments(name, layer, args, old))
+                self.add(Channels(name), _own_moments(name, layer, args, old), args[0])
 
         stack.enter_context(layer.register_forward_pre_hook(enter))
         stack.enter_context(layer.register_forward_hook(leave))
@@ -189,27 +203,43 @@ def _put_back(buffers: dict[str, Tensor], name: str, tensor: Tensor, values: Ten
         tensor.copy_(values)
 
 
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """Return a module's attributes, with its own copies of the containers among them."""
+    containers = dict | set | list
+    return {k: copy.copy(v) if isinstance(v, containers) else v for k, v in vars(module).items()}
+
+
 @contextlib.contextmanager
-def measuring(model: nn.Module) -> Iterator[Measurement]:
-    """Put only the BatchNorms in training mode. Afterwards every mode and buffer is as it was."""
-    modules = dict(model.named_modules())
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Run a model eagerly and without gradients. Afterwards every mode and buffer is as it was."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in modules.values():
+        for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             for name, tensor in (buffers := internals.buffers(module)).items():
                 if tensor is None or nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
                     continue
                 stack.callback(_put_back, buffers, name, tensor, tensor.clone())
+        yield
+
+
+def layers_of(model: nn.Module) -> dict[str, Any]:
+    """Return the BatchNorms that update their statistics when the model trains."""
+    with preserved(model):
         if not model.training:
             model.train()  # A model's own `train` may keep some layers frozen.
-        layers = {name: module for name, module in modules.items() if _is_measured(module)}
-        for name, module in modules.items():
-            module.training = name in layers and not _communicates_by_itself(module)
+        return {name: module for name, module in model.named_modules() if _is_measured(module)}
 
-        measurement = Measurement(layers)
-        for name in layers:
+
+@contextlib.contextmanager
+def batch_statistics(model: nn.Module, measurement: Measurement) -> Iterator[None]:
+    """Put only the measured layers in training mode, for calls within `with measurement`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(preserved(model))
+        for name, module in model.named_modules():
+            module.training = name in measurement.layers and not _communicates_by_itself(module)
+        for name in measurement.layers:
             measurement.watch(stack, name)
         stack.callback(routes.measurement.reset, routes.measurement.set(measurement.normalize))
-        yield measurement
+        yield

@@ -1,37 +1,23 @@
 """`recalibrate`, which measures the running statistics of a model anew."""
 
 import contextlib
-import operator
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor, nn
 
 from bnorm.definition import conventions, running
-from bnorm.errors import BadTypeError, BadValueError, Error
+from bnorm.errors import BadValueError, Error
 from bnorm.torch import internals
+from bnorm.torch.layers import takeover
 from bnorm.torch.layers.common import modules_of
 from bnorm.torch.layers.options import WithOptions
 from bnorm.torch.ops import sync
-from bnorm.torch.tools import measuring
+from bnorm.torch.tools import feeding, measuring
 
 Value = TypeVar("Value")
-
-
-def _usual_call(model: nn.Module, batch: Any) -> None:
-    device = next((buffer.device for buffer in model.buffers()), None)
-    given = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    given = dict(given) if isinstance(given, Mapping) else given
-    given = internals.map_only(Tensor, lambda tensor: tensor.to(device), given)
-    if isinstance(given, dict):
-        model(**given)
-    else:
-        model(given)
 
 
 def _from_all(mine: Value) -> list[Value]:
@@ -41,8 +27,7 @@ def _from_all(mine: Value) -> list[Value]:
 
 
 def _communicates(module: nn.Module) -> bool:
-    is_ours = getattr(module, "_may_synchronize", False) or getattr(module, "_bnorm_group", None)
-    return bool(is_ours) or isinstance(module, nn.SyncBatchNorm) or internals.is_sharded(module)
+    return takeover.synchronizes(module) or internals.is_sharded(module)
 
 
 def _in_step(model: nn.Module, batches: Iterable[Any]) -> Generator[tuple[Any, bool], None, None]:
@@ -63,18 +48,17 @@ def _in_step(model: nn.Module, batches: Iterable[Any]) -> Generator[tuple[Any, b
             _from_all(False)
 
 
-def _measure(model: nn.Module, batches: Iterable[Any], call: Callable[..., Any]) -> dict[str, Any]:
-    total = None
-    with contextlib.suppress(Exception):  # A loader of a stream may raise anything here.
-        total = operator.length_hint(batches) or None
-    progress = Progress(console=Console(stderr=True), transient=True)
-    steps = contextlib.closing(_in_step(model, batches))
-    with measuring.measuring(model) as measurement, steps as stream, progress:
-        task = progress.add_task("Recalibrating", total=total)
+def _measure(model: nn.Module, batches: Iterable[Any], call: feeding.Call) -> dict[str, Any]:
+    measurement = measuring.Measurement(measuring.layers_of(model))
+    with (
+        measuring.batch_statistics(model, measurement),
+        contextlib.closing(_in_step(model, batches)) as stream,
+        feeding.progress("Recalibrating", batches) as advance,
+    ):
         for batch, measurement.synchronizes in stream:
             with measurement:
                 call(model, batch)
-            progress.advance(task)
+            advance()
     return measurement.seen
 
 
@@ -114,24 +98,32 @@ def _new_values(name: str, layer: Any, seen: Tensor) -> Iterator[tuple[Tensor, T
 
 
 def recalibrate(
-    model: nn.Module,
-    batches: Iterable[Any],
-    call: Callable[[nn.Module, Any], object] | None = None,
+    model: nn.Module, batches: Iterable[Any], call: feeding.Call | None = None
 ) -> nn.Module:
-    """Give each BatchNorm the exact mean and variance of all that it sees in these batches.
+    """Give each BatchNorm the mean and variance of all that it sees in these batches, in place.
 
-    A batch is a tensor, an (input, target) pair or a dict of keywords; for any other, give
-    `call(model, batch)`. Dropout is off. Under `torch.distributed` every process must call this,
-    and the statistics are those of all. Layers that are frozen, or in eval mode while the model
-    trains, or never called, are left alone. If it raises, the model is left as it was.
+    A layer sees what the earlier ones give with batch statistics, so use batches of some dozens of
+    samples. Dropout is off. Layers that are frozen, never called, or in eval mode while the model
+    trains are left alone. Under `torch.distributed` every process must call this, and each gets
+    the statistics of all.
+
+    Args:
+        model: Any module, converted or not, in either mode.
+        batches: Any iterable, which is read once. A batch is a tensor, an (input, target) pair or
+            a dict of keywords.
+        call: For any other kind of batch, a function `call(model, batch)` that runs the model.
+
+    Returns:
+        The model.
+
+    Raises:
+        bnorm.Error: If no layer saw data, or a statistic would not be finite. Whatever is raised,
+            the model is left exactly as it was.
     """
     modules_of(model)
-    if isinstance(batches, Tensor | np.ndarray | Mapping) or not isinstance(batches, Iterable):
-        kind = type(batches).__name__
-        raise BadTypeError(f"batches is of type {kind}; pass an iterable of batches, such as [x]")
-    # Its wrapper would exchange buffers on each call, so that batches could not differ in number.
-    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    found = _everywhere(lambda: _measure(inner, batches, call or _usual_call))
+    feeding.check(batches)
+    inner = feeding.unwrapped(model)
+    found = _everywhere(lambda: _measure(inner, batches, call or feeding.usual_call))
 
     results = list[tuple[Tensor, Tensor]]()
     for name in dict.fromkeys(name for each in found for name in each):

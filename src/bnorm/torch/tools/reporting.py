@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from bnorm.definition import activations
+from bnorm.host.text import as_text
 from bnorm.torch.layers import takeover
 from bnorm.torch.layers.base import OURS, Base
 from bnorm.torch.layers.classes import class_of
@@ -26,19 +27,25 @@ class Entry(NamedTuple):
 
 class Report(list[Entry]):
     _is_prediction = False
+    folded: tuple[str, ...] = ()  # These are the names of the BatchNorms that `fold` has removed.
+    _was_folded = False
 
     def __str__(self) -> str:
-        width = max((len(entry.name) for entry in self), default=0)
+        width = max((len(as_text(entry.name)) for entry in self), default=0)
         lines = []
         for name, converted, fused, reason in self:
             outcome = "converted, not fused" if converted else "left alone"
             lines.append(
-                f"{name:<{width}}  {f'fused with {fused}' if fused else f'{outcome}: {reason}'}"
+                f"{as_text(name):<{width}}  "
+                + as_text(f"fused with {fused}" if fused else f"{outcome}: {reason}")
             )
         counts = (
             f"{sum(e.converted for e in self)} converted, {sum(bool(e.fused) for e in self)} fused"
         )
-        lines.append(f"{len(self)} BatchNorm modules: {counts}")
+        if self._was_folded:
+            lines.append(f"{len(self.folded)} folded, {len(self)} left")
+        if not self._was_folded or any(entry.converted for entry in self):
+            lines.append(f"{len(self)} BatchNorm modules: {counts}")
         if self._is_prediction:
             lines.append("This is a prediction. Call the model, uncompiled and with gradients.")
         return "\n".join(lines)
@@ -80,11 +87,26 @@ def report(model: nn.Module) -> Report:
     """List each BatchNorm, with what its last call with gradients did. Print it for a table.
 
     Until the model has had such a call, the entries are a prediction.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        A list with an entry for each BatchNorm: its `name`, whether it is `converted`, what it
+        `fused` with, and the `reason` if it did not fuse or fold. The list's `folded` has the
+        names of those that `fold` removed.
+
+    Raises:
+        bnorm.Error: If `model` is not a module.
     """
-    modules_of(model)
+    modules = modules_of(model)
     layers = {name: each for name, each in model.named_modules() if takeover.is_layer(each)}
     fused = [each for each in layers.values() if isinstance(each, Ours) and each._bnorm_record]
     entries = Report()
+    entries.folded = tuple(name for each in modules for name in vars(each).get("_bnorm_folded", ()))
+    entries._was_folded = bool(entries.folded) or any(
+        "_bnorm_not_folded" in vars(m) for m in modules
+    )
     entries._is_prediction = bool(fused) and not any(map(_recorded, fused))
     predicted = prediction.predict(model) if entries._is_prediction else {}
     for name, layer in layers.items():

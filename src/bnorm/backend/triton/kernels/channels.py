@@ -117,15 +117,20 @@ def as_affine(mean: tl.tensor, invstd: tl.tensor, weight: tl.tensor, bias: tl.te
 
 
 @triton.jit
+def _from_one_thread(value: tl.tensor) -> tl.tensor:
+    """Return the value, through a sum with zeros that the compiler moves no work across.
+
+    Otherwise it computes the value in the tiles' layout, where a thread has eight channels.
+    """
+    return tl.sum(tl.where(tl.arange(0, 2)[:, None] == 0, value[None, :], 0.0), 0)
+
+
+@triton.jit
 def from_block(stats: tl.tensor, channels: tl.tensor, channel: tl.tensor) -> tl.tensor:
     """Return the affine map, 2 * invstd in float32, and xhat at the map's centre."""
-    # The branch is always taken. Without it the compiler moves this work into the tiles' layout,
-    # where a thread repeats it for each of its eight channels.
-    start = tl.full(channel.shape, 0, tl.float32)
-    gain, shift, unit, at_centre = start, start, start, start.to(tl.float64)
-    if channels > 0:
-        mean, invstd = stat(stats, MEAN, channels, channel), stat(stats, INVSTD, channels, channel)
-        weight, bias = stat(stats, WEIGHT, channels, channel), stat(stats, BIAS, channels, channel)
-        start, gain, shift = as_affine(mean, invstd, weight, bias)
-        unit, at_centre = 2 * invstd.to(tl.float32), -(mean + 2 * start.to(tl.float64)) * invstd
-    return (start, gain, shift), unit, at_centre
+    mean, invstd = stat(stats, MEAN, channels, channel), stat(stats, INVSTD, channels, channel)
+    weight, bias = stat(stats, WEIGHT, channels, channel), stat(stats, BIAS, channels, channel)
+    start, gain, shift = as_affine(mean, invstd, weight, bias)
+    unit, at_centre = 2 * invstd.to(tl.float32), -(mean + 2 * start.to(tl.float64)) * invstd
+    affine = _from_one_thread(start), _from_one_thread(gain), _from_one_thread(shift)
+    return affine, _from_one_thread(unit), at_centre

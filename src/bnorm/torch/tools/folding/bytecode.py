@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from bnorm.torch.tools.folding import reshapes
+
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _NUMBERS = ("LOAD_CONST", "LOAD_SMALL_INT")
@@ -14,12 +16,24 @@ _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 # These, and every load, compute nothing.
 _IDLE = ("NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "TO_BOOL")
+# These work out the sizes for a reshape.
+_ON_SIZES: tuple[str, ...] = (
+    "BINARY_OP",
+    "UNARY_NEGATIVE",
+    "UNPACK_SEQUENCE",
+    "UNPACK_EX",
+    "BINARY_SLICE",
+)
+_ON_SIZES += ("BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE")
+_SIZE_METHODS = ("size", "dim", "numel")
+METADATA = {"dtype", "device", "shape", "ndim", "is_cuda", *_SIZE_METHODS}
 
 
 class Chain(NamedTuple):
     """An expression such as `self.blocks[0].conv`, and what is done with its value."""
 
     steps: tuple[str | int, ...]
+    span: range  # These are its instructions.
     call: int | None  # The instruction that calls it.
     none_test: int | None  # The jump that is taken only if it is None.
     is_sliced: bool
@@ -131,7 +145,8 @@ class Code:
             for each in self._all[index + 1 : index + 8]
         )
         call, none_test = (None, jump) if is_tested else (self._call_of(index), None)
-        return Chain(tuple(steps), call, none_test, is_sliced, self._given_to(start, index))
+        span = range(start, index + 1)
+        return Chain(tuple(steps), span, call, none_test, is_sliced, self._given_to(start, index))
 
     def _after(self, index: int, untaken: Collection[int]) -> list[int]:
         each = self._all[index]
@@ -142,47 +157,101 @@ class Code:
         is_branch = each.opcode in dis.hasjrel and index not in untaken
         return [index + 1, self._target(index)] if is_branch else [index + 1]
 
+    def _values_read(self, index: int) -> list[str]:
+        """Return the variables that an instruction loads for more than their shape or type."""
+        names = _variables(self._all[index], "LOAD")
+        if not names:
+            return []
+        before, after = self._all[index - 1], self._all[index + 1]
+        is_argument = after.opname in ("PRECALL", "CALL") and len(names) == 1
+        takes_shape = is_argument and before.argval in ("len", *reshapes.LIKE_ANOTHER)
+        reads_shape = after.opname in _ATTRIBUTES and after.argval in METADATA
+        return names[:-1] if takes_shape or reads_shape else names
+
     def _is_read_from(self, index: int, variable: str, untaken: Collection[int]) -> bool:
         waiting = [index]
         for at in waiting:
             each = self._all[at]
-            if variable in _variables(each, "STORE") or each.opname == "DELETE_FAST":
+            is_deleted = each.opname == "DELETE_FAST" and each.argval == variable
+            if variable in _variables(each, "STORE") or is_deleted:
                 continue
-            if variable in _variables(each, "LOAD"):
+            if variable in self._values_read(at):
                 return True
             waiting += [each for each in self._after(at, untaken) if each not in waiting]
         return False
 
-    def destination(self, call: int, untaken: Collection[int]) -> int | None:
-        """Return the call or the return that alone gets this call's result, and gets it at once.
+    def _fetches_a_reshape(self, index: int) -> bool:
+        """Whether it loads a function that reshapes a tensor, or that gives a size."""
+        each = self._all[index]
+        if each.opname == "LOAD_GLOBAL":
+            return each.argval == "len"
+        is_named = each.opname in _ATTRIBUTES and each.argval in (*reshapes.NAMES, *_SIZE_METHODS)
+        return is_named and not any(index in chain.span for chain in self.chains)
+
+    def destination(
+        self, call: int, untaken: Collection[int], passing: Collection[int] | None = None
+    ) -> int | None:
+        """Return the call or the return that alone gets this call's result, with no branch between.
 
         The jumps `untaken` are known to fall through. A loop may go round, as one over layers does.
+        `passing` is given if this code was watched as it ran, so that its reshapes are known to
+        keep the channels. It has the calls of modules that only reshape.
         """
-        index, variable, loads = call, None, 0
+        index, holders = call, set[str]()  # The result is in these variables,
+        on_stack, is_on_top = 1, True  # and so many times on the stack.
+        open_reshapes = 0
         for _ in self._all:
             index = self._after(index, {index})[0]
             each = self._all[index]
+            if each.opname in _IDLE:
+                continue
             if each.opname in (*_CALLS, "RETURN_VALUE"):
-                break
-            if index == call + 1 and (stored := _variables(each, "STORE")):
-                variable = stored[0]
-            elif each.opname not in _IDLE:
-                # While the result waits in a variable, the next callable may be fetched.
-                is_fetching = (
-                    each.opname.startswith(("LOAD", "STORE_FAST"))
-                    or each.opname in (*_ALWAYS_JUMP, "FOR_ITER")
-                    or index in untaken
-                    or (_is_subscript(each) and not loads)
-                )
-                if variable is None or variable in _variables(each, "STORE") or not is_fetching:
-                    return None
-            loads += _variables(each, "LOAD").count(variable or "")
-        if variable is None or each.opname == "RETURN_VALUE":
-            return index if loads == (variable is not None) else None
-        is_read_later = variable in self._code.co_cellvars or self._is_read_from(
-            index + 1, variable, untaken
+                if index not in (passing or ()) and not open_reshapes:
+                    break
+                open_reshapes -= index not in (passing or ())
+                continue
+            if passing is not None and self._fetches_a_reshape(index):
+                open_reshapes, is_on_top = open_reshapes + 1, False
+                continue
+            is_idle = each.opname.startswith(("LOAD", "STORE_FAST", "STORE_DEREF"))
+            is_idle |= each.opname in (*_ALWAYS_JUMP, "FOR_ITER") or index in untaken
+            is_on_sizes = _is_subscript(each) or (passing is not None and each.opname in _ON_SIZES)
+            if not (is_idle or (is_on_sizes and (open_reshapes or not on_stack))):
+                return None
+            if is_on_top and each.opname in _ATTRIBUTES:
+                return None
+            for name in _variables(each, "STORE"):
+                holders = holders | {name} if on_stack else holders - {name}
+                on_stack = max(on_stack - 1, 0)
+            read = self._values_read(index)
+            on_stack += sum(name in holders for name in read)
+            is_on_top = read == _variables(each, "LOAD") and not holders.isdisjoint(read[-1:])
+        else:
+            return None
+        is_return = each.opname == "RETURN_VALUE"
+        is_read_later = any(
+            name in self._code.co_cellvars
+            or (not is_return and self._is_read_from(index + 1, name, untaken))
+            for name in holders
         )
-        return index if loads == 1 and not is_read_later else None
+        return index if on_stack == 1 and not is_read_later else None
+
+    def branches_after(self, names: Collection[str]) -> bool:
+        """Whether a branch follows the first use of one of these attributes, or can avoid it.
+
+        A test of whether the bias is None does not count.
+        """
+        tests = {chain.none_test for chain in self.chains if chain.steps == ("bias",)}
+        uses = (
+            index
+            for index, each in enumerate(self._all)
+            if each.opname in (*_ATTRIBUTES, "LOAD_SUPER_ATTR")
+            and each.argval in names
+            and self._all[index + 1].argval not in METADATA
+        )
+        first = next(uses, 0)
+        later = (index for index in range(first, len(self._all)) if index not in tests)
+        return self.can_bypass({first}, None, ()) or any(len(self._after(i, ())) > 1 for i in later)
 
     def can_bypass(self, calls: Collection[int], end: int | None, untaken: Collection[int]) -> bool:
         """Whether a path comes to `end`, or else to a return, without passing one of `calls`."""

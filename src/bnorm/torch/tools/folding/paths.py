@@ -1,8 +1,9 @@
-"""Whether a layer's result goes to its BatchNorm on every path, and not only on the one that ran.
+"""Whether a layer and its BatchNorm follow each other on every path, even one that did not run.
 
-This reads the bytecode of the model's own methods. A pair passes if every call of the layer is
-followed, with no branch and no other operation, by a call of the BatchNorm, and nothing else reads
-either. The layer's result may also be returned; whatever returns it is then checked in its place.
+This reads the bytecode of the model's own methods. A pair passes if every call of its first module
+is followed by a call of its second, with no branch and no operation but a reshape between, and if
+nothing else reads either. The result may also be returned; whatever returns it is then checked in
+its place.
 """
 
 import collections
@@ -13,11 +14,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from bnorm.torch import internals
-from bnorm.torch.tools.bytecode import Chain, Code, attributes_read, code_of
+from bnorm.torch.tools.folding.bytecode import METADATA, Chain, Code, attributes_read, code_of
 
 _ON_ANOTHER_PATH = "on another path through the forward"
 _SEQUENTIAL = code_of(nn.Sequential.forward.__code__)
-_METADATA = {"dtype", "device", "shape", "ndim", "size", "is_cuda"}
 
 
 class Method(NamedTuple):
@@ -72,6 +72,12 @@ def _reachable(methods: dict[str, list[Code]]) -> list[str]:
     return names
 
 
+def _only_reshapes(module: object) -> bool:
+    drops_nothing = type(module) is nn.Dropout and module.p == 0
+    is_known = drops_nothing or type(module) in (nn.Identity, nn.Flatten, nn.Unflatten)
+    return is_known and not internals.has_forward_hooks(module)  # type: ignore[arg-type]
+
+
 class Paths:
     def __init__(self, model: nn.Module, seen: dict[nn.Module, set[Site]]) -> None:
         """`seen` has the calls of each module that ran. The code is searched for the others."""
@@ -85,6 +91,11 @@ class Paths:
             for name, codes in methods.items():
                 for code in codes:
                     self._search(Method(module, code), methods, name in in_forward)
+        self._seen = set[Site]().union(*seen.values())
+        self._passing = collections.defaultdict[Method, set[int]](set)
+        others = set[Site]().union(*(s for m, s in self._calls.items() if not _only_reshapes(m)))
+        for method, instruction in self._seen - others:
+            self._passing[method].add(instruction)
 
     def _search(self, method: Method, methods: dict[str, list[Code]], in_forward: bool) -> None:
         owner, code = method
@@ -104,30 +115,38 @@ class Paths:
                 self._calls[target].add(Site(method, chain.call))
             elif chain.none_test is not None and not rest:
                 self._none_tests[target, method].add(chain.none_test)
-            elif in_forward and not _METADATA.intersection(rest[1:]):
+            elif in_forward and not METADATA.intersection(rest[1:]):
                 self._reads[target] |= {str(rest[0])} if rest else _uses(chain, owner)
 
     def _callers(self, method: Method) -> set[Site]:
         is_forward = method.code is _SEQUENTIAL or method.code.name == "forward"
         return self._calls[method] | (self._calls[method.owner] if is_forward else set())
 
-    def _destination(self, maker: nn.Module, site: Site, norm: nn.Module) -> Site | Method | None:
+    def _untaken(self, pair: tuple[nn.Module, nn.Module], method: Method) -> set[int]:
+        return set[int]().union(*(self._none_tests[module, method] for module in pair))
+
+    def _destination(
+        self, maker: nn.Module, site: Site, pair: tuple[nn.Module, nn.Module]
+    ) -> Site | Method | None:
         """Return the call that gets the result of this one, or the method that returns it."""
-        method, (owner, code) = site.method, site.method
+        method, (owner, code), (_, second) = site.method, site.method, pair
         if code is _SEQUENTIAL:
-            members = [each for each in owner.children() if type(each) is not nn.Identity]
+            members = [
+                each for each in internals.children(owner).values() if not _only_reshapes(each)
+            ]
             if maker not in members or "slice" in self._reads[owner]:
                 return None
             following = members[members.index(maker) + 1 :]
-            return (site if following[0] is norm else None) if following else method
-        end = code.destination(site.instruction, self._none_tests[norm, method])
+            return (site if following[0] is second else None) if following else method
+        passing = self._passing[method] if site in self._seen else None
+        end = code.destination(site.instruction, self._untaken(pair, method), passing)
         return None if end is None else method if code.is_return(end) else Site(method, end)
 
-    def _always_feeds(self, layer: nn.Module, norm: nn.Module) -> bool:
-        """Whether the BatchNorm gets every result of the layer, and nothing else."""
-        waiting, ends = [(layer, site) for site in self._calls[layer]], set[Site | Method]()
+    def _always_feeds(self, first: nn.Module, second: nn.Module) -> bool:
+        """Whether the second module gets every result of the first, and nothing else."""
+        waiting, ends = [(first, site) for site in self._calls[first]], set[Site | Method]()
         for maker, site in waiting:
-            end = self._destination(maker, site, norm)
+            end = self._destination(maker, site, (first, second))
             if end is None or (isinstance(end, Method) and not self._callers(end)):
                 return False
             ends.add(end)
@@ -136,18 +155,28 @@ class Paths:
         for end in ends:
             method, last = (end, None) if isinstance(end, Method) else end
             makers = {site.instruction for _, site in waiting if site.method == method}
-            untaken = self._none_tests[norm, method]
+            untaken = self._untaken((first, second), method)
             if method.code is not _SEQUENTIAL and method.code.can_bypass(makers, last, untaken):
                 return False
-        return {end for end in ends if isinstance(end, Site)} == self._calls[norm]
+        return {end for end in ends if isinstance(end, Site)} == self._calls[second]
 
-    def obstacle(self, layer: nn.Module, norm: nn.Module) -> str | None:
-        """Return the reason why folding this pair could change another path, if there is one."""
-        name = type(layer).__name__
+    def branches_after_its_weight(self, layer: nn.Module) -> bool:
+        """Whether a layer's own code could do more with its result on another path."""
+        methods = _methods(type(layer))
+        reachable = _reachable(methods)
+        names = {"weight", "_conv_forward", *reachable}
+        return any(
+            code.branches_after(names) for name in reachable for code in methods.get(name, ())
+        )
+
+    def obstacle(self, first: nn.Module, second: nn.Module, layer: nn.Module) -> str | None:
+        """Return the reason why folding a pair into `layer` could change another path, if any."""
+        norm, side = (second, "before") if layer is first else (first, "after")
+        which = f"the {type(layer).__name__} {side} it"
         if self._reads[norm]:
             return f"it is read {_ON_ANOTHER_PATH}"
         if self._reads[layer] & {"weight", "bias", "forward", "value"}:
-            return f"the {name} before it is used {_ON_ANOTHER_PATH}"
-        if not self._always_feeds(layer, norm):
-            return f"it and the {name} before it may be parted {_ON_ANOTHER_PATH}"
+            return f"{which} is used {_ON_ANOTHER_PATH}"
+        if not self._always_feeds(first, second):
+            return f"it and {which} may be parted {_ON_ANOTHER_PATH}"
         return None

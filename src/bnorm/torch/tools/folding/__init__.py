@@ -1,7 +1,11 @@
-"""`fold`, which merges each BatchNorm into the layer before it."""
+"""`fold`, which merges each BatchNorm into the layer before it, or else into the one after it.
+
+`watching` follows one call of the model, and `pairs` decides from it what can fold. For that,
+`linearity` tries any layer that is not PyTorch's own, `reshapes` follows the channels, and `paths`
+reads the model's `bytecode` for the paths that the call did not take. `merging` has the arithmetic.
+"""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,22 +15,14 @@ from torch import Tensor, nn
 from bnorm.definition import activations
 from bnorm.errors import BadValueError, Error, UnsupportedError
 from bnorm.torch import internals
+from bnorm.torch.layers import takeover
 from bnorm.torch.layers.base import Base
 from bnorm.torch.layers.common import Ours, modules_of
 from bnorm.torch.layers.options import WithOptions
-from bnorm.torch.tools import comparison, measuring, pairs, porting
-
-_NOT_FINITE = "the folded weights would not be finite, as with a negative variance"
-
-
-def _state_of(module: nn.Module) -> dict[str, Any]:
-    return {k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()}
-
-
-def _with_own_tables(module: nn.Module) -> nn.Module:
-    other = object.__new__(type(module))
-    vars(other).update(_state_of(module))
-    return other
+from bnorm.torch.tools import comparison, measuring, porting
+from bnorm.torch.tools.folding import merging
+from bnorm.torch.tools.folding.pairs import Pairing
+from bnorm.torch.tools.folding.watching import Watch
 
 
 class _Snapshot(NamedTuple):
@@ -35,7 +31,7 @@ class _Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module) -> "_Snapshot":
-        return cls(type(module), _state_of(module))
+        return cls(type(module), measuring.state_of(module))
 
 
 @contextlib.contextmanager
@@ -50,38 +46,6 @@ def _undone_on_error(modules: list[nn.Module]) -> Iterator[None]:
             vars(module).clear()
             vars(module).update(state)
         raise
-
-
-def _folded(layer: Any, norm: Any, eps: float) -> tuple[nn.Parameter, nn.Parameter]:
-    """Return the weight and the bias with which the layer alone does the work of both."""
-
-    def wide(tensor: Tensor | None, absent: float = 0.0) -> Any:
-        # It moves first, since Apple's GPUs have no float64.
-        return absent if tensor is None else tensor.detach().cpu().double()
-
-    gamma = None if isinstance(norm, WithOptions) and norm.fix_gamma else norm.weight
-    scale, old = wide(gamma, 1.0) / (wide(norm.running_var) + eps).sqrt(), layer.weight
-    if isinstance(layer, pairs.TRANSPOSED):  # its weight is (inputs, outputs of a group, ...)
-        factors = scale.reshape(layer.groups, -1).repeat_interleave(len(old) // layer.groups, 0)
-    else:
-        factors = scale
-    weight = wide(old) * factors.reshape(*factors.shape, *[1] * (old.dim() - factors.dim()))
-    bias = (wide(layer.bias) - wide(norm.running_mean)) * scale + wide(norm.bias)
-    like = old if layer.bias is None else layer.bias
-    return (
-        nn.Parameter(torch.empty_like(old).copy_(weight.to(old.dtype)), old.requires_grad),
-        nn.Parameter(bias.to(like.dtype).to(like.device), like.requires_grad),
-    )
-
-
-def _unfolded(layer: nn.Module, norm: nn.Module) -> Callable[[Tensor], Tensor]:
-    """Return a function that computes the pair as it is now, without what follows the BatchNorm."""
-    layer, norm = _with_own_tables(layer), _with_own_tables(norm)
-    children = internals.children(norm)
-    children.update(dict.fromkeys(children, nn.Identity()))
-    if isinstance(norm, WithOptions):
-        norm.activation = None
-    return lambda x: norm.forward(layer.forward(x))
 
 
 def _what_is_left(norm: nn.Module, children: list[nn.Module]) -> nn.Module:
@@ -108,7 +72,7 @@ def _agree(want: list[Tensor], got: list[Tensor], spacing: float) -> bool:
 def _differs_by_rounding(
     call: Callable[[], list[Tensor]],
     want: list[Tensor],
-    unfolded: dict[nn.Module, Callable[[Tensor], Tensor]],
+    unfolded: dict[nn.Module, merging.Forward],
     spacing: float,
 ) -> bool:
     """Check each folded layer by itself, and give the rest of the model that pair's old result.
@@ -142,12 +106,44 @@ def _require_foldable(modules: list[nn.Module]) -> None:
         )
 
 
-def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
-    """Fold each BatchNorm into the convolution or Linear before it, for inference. In place.
+def _fold_pairs(watch: Watch) -> dict[nn.Module, merging.Forward]:
+    """Fold what can be folded, and return how each changed layer computed its pair before."""
+    pairing, modules = Pairing(watch), dict(watch.model.named_modules())
+    pairs = {name: pairing.pair(each) for name, each in modules.items() if takeover.is_layer(each)}
+    left, unfolded = {}, dict[nn.Module, merging.Forward]()
+    for name, pair in pairs.items():
+        norm = modules[name]
+        result = pair if isinstance(pair, str) else merging.merged(norm, pair)
+        if isinstance(pair, str) or isinstance(result, str):
+            vars(norm)["_bnorm_not_folded"] = result
+            continue
+        layer = pair.layer
+        unfolded[layer] = merging.unfolded(norm, pair, unfolded.get(layer))
+        layer.weight, layer.bias = result
+        vars(layer)["_bnorm_folded"] = (*vars(layer).get("_bnorm_folded", ()), name)
+        left[norm] = _what_is_left(norm, pair.children)
+    for children in map(internals.children, modules.values()):
+        children.update({name: left[each] for name, each in children.items() if each in left})
+    return unfolded
 
-    It watches `model(*inputs, **keywords)` to find the pairs, leaves any that another path through
-    the model's code could part, and checks the outputs afterwards. `report` says why a BatchNorm is
-    left. What remains needs bnorm only if such a layer has one of bnorm's options.
+
+def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
+    """Fold each BatchNorm into the convolution or Linear beside it, for inference, in place.
+
+    It watches one call to find the pairs, leaves any that another path through the model's code
+    could part, and checks the outputs afterwards. `report` says why a BatchNorm is left. What
+    remains needs bnorm only if such a layer has one of bnorm's options.
+
+    Args:
+        model: A module in eval mode that is not sharded.
+        *inputs, **keywords: An example of the model's arguments.
+
+    Returns:
+        The model.
+
+    Raises:
+        bnorm.Error: If the model is in training mode or sharded, returns no tensor, or would give
+            other outputs. Whatever is raised, the model is left exactly as it was.
     """
     modules = modules_of(model)
     _require_foldable(modules)
@@ -167,23 +163,10 @@ def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
                 vars(module).pop("_bnorm_record", None)
             elif isinstance(module, Ours):
                 module._bnorm_revert()
-        want = (watch := pairs.Watch(model)).run(call)
+        want = (watch := Watch(model)).run(call)
         if not want:
             raise BadValueError("the model returned no tensor, so folding cannot be checked")
-        left, unfolded = {}, {}
-        for norm, pair in watch.pairs().items():
-            if isinstance(pair, str):
-                vars(norm)["_bnorm_not_folded"] = pair
-                continue
-            weight, bias = _folded(pair.before, norm, pair.eps)
-            if not (weight.isfinite().all() and bias.isfinite().all()):
-                vars(norm)["_bnorm_not_folded"] = _NOT_FINITE
-                continue
-            unfolded[pair.before] = _unfolded(pair.before, norm)
-            pair.before.weight, pair.before.bias = weight, bias
-            left[norm] = _what_is_left(norm, pair.children)
-        for children in map(internals.children, modules):
-            children.update({name: left[each] for name, each in children.items() if each in left})
+        unfolded = _fold_pairs(watch)
         try:
             spacing = watch.coarsest()
             is_same = _agree(want, call(), spacing)

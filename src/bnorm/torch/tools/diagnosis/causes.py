@@ -1,0 +1,157 @@
+"""Compare what one BatchNorm saw with what it stores, and name the cause of a difference."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bnorm.checkpoints import health
+from bnorm.layer import BatchNorm
+from bnorm.torch.layers import takeover
+from bnorm.torch.ops import sync
+from bnorm.torch.tools.diagnosis.observing import Seen
+
+# The median channel may be this far away: its mean in deviations, and its variance as a ratio.
+MOST_SHIFT, MOST_RATIO = 0.3, 1.5
+_FEWEST_VALUES = 8
+# The means of batches are correlated if they vary this many times as much as sampling explains,
+# and make up this share of the variance.
+_LEAST_EXCESS, _LEAST_SHARE = 4, 0.05
+
+_RECALIBRATE = "bnorm.torch.recalibrate(model, batches)"
+_RENORM = "bnorm.torch.configure(model, renorm=(3, 5))"
+# The causes, in the order in which they are tried.
+ADVICE = {
+    "small_batch": f"Train on with {_RENORM}. Or recalibrate on larger batches, and train on with "
+    "frozen=True. Across processes, use SyncBatchNorm",
+    "shared": "Give each call a BatchNorm of its own, as with copy.deepcopy(layer), and train on",
+    "correlated": "Shuffle the data, as with DataLoader(data, shuffle=True), and train on. If you "
+    f"cannot, train on with {_RENORM}",
+    "unsettled": f"Call {_RECALIBRATE}, or train for longer or with more momentum",
+    "dropout": f"Call {_RECALIBRATE}, which measures with dropout off",
+    "mismatch": "Check that the data is prepared as it was in training. If it is, or if the model "
+    f"is to serve this data, call {_RECALIBRATE}",
+}
+
+
+class Distance(NamedTuple):
+    """How far the median channel lies from the statistics that it is compared with."""
+
+    shift: float  # of the mean, in deviations
+    ratio: float  # of the variances, which is below 1 if most channels vary less
+    drift: float  # The larger of the two, beyond chance, as a share of its limit.
+
+    def __str__(self) -> str:
+        return f"its mean is {self.shift:.2g} deviations away, and its variance {self.ratio:.2g}x"
+
+
+def _median(values: Tensor) -> float:
+    return float(values.quantile(0.5)) if values.numel() else 0.0
+
+
+def _samples(seen: Seen) -> tuple[Tensor, Tensor]:
+    """Return the variance of the samples' means, and their number."""
+    _, var, count = seen.calls[0] if seen.sample_means is None else seen.sample_means
+    return var, count.clamp(min=1)
+
+
+def _distance(
+    seen: Seen, moments: Tensor, least_var: Tensor, other: Tensor, eps: float
+) -> Distance:
+    """Any variance from `least_var` up to that of `moments` counts as having been seen."""
+    (mean, var, count), (other_mean, other_var, other_count) = moments, other
+    ran = (count > 0) & (other_count > 0)
+    is_live = ran & ~((var < eps) & (other_var < eps))
+    channels = is_live if is_live.any() else ran
+    eps = max(eps, torch.finfo(torch.float32).tiny)
+    nearest = torch.maximum(torch.minimum(other_var, var), least_var)
+    log_ratios = ((nearest + eps) / (other_var.clamp(min=0) + eps)).log()[channels]
+    deviation = (other_var.clamp(min=0) + eps).sqrt()
+    shift = _median(((mean - other_mean).abs() / deviation)[channels])
+    log_ratio = _median(log_ratios.abs())
+    # With few samples some distance is chance. These are the standard errors of the two.
+    sample_var, samples = _samples(seen)
+    by_chance = _median(((sample_var / samples).sqrt() / deviation)[channels])
+    ratio_by_chance = _median((2 / count.clamp(min=1)).sqrt()[channels])
+    drift = max(
+        (shift - by_chance) / MOST_SHIFT, (log_ratio - ratio_by_chance) / math.log(MOST_RATIO)
+    )
+    ratio = math.exp(min(math.copysign(log_ratio, _median(log_ratios)), 700))
+    return Distance(shift, ratio, max(drift, 0.0) if drift == drift else math.nan)
+
+
+def _from(seen: Seen, mean: Tensor, var: Tensor, eps: float) -> Distance:
+    """Training stores the variance within a batch, and `recalibrate` that of all the batches."""
+    whole_mean, whole_var, count = seen.whole
+    within = seen.squares_within / count.clamp(min=1)
+    whole = torch.stack([whole_mean, whole_var * count / (count - 1).clamp(min=1), count])
+    return _distance(seen, whole, within, torch.stack([mean, var, count]), eps)
+
+
+def from_stored(seen: Seen, stored: BatchNorm) -> Distance:
+    mean, var = map(torch.from_numpy, (stored.running_mean, stored.running_var))
+    return _from(seen, mean, var, stored.eps)
+
+
+def values_in_a_call(seen: Seen) -> float:
+    _, _, count = seen.whole
+    return float(count.max()) / seen.total_calls
+
+
+def _between_calls(seen: Seen, eps: float) -> Distance | None:
+    first, *later = seen.calls
+    distances = (_distance(seen, each, each[1], first, eps) for each in later)
+    return max(distances, key=lambda each: each.drift, default=None)
+
+
+def _correlation(seen: Seen) -> float | None:
+    """Return how many times as much the batches' means vary as sampling explains, if it matters."""
+    (var, samples), batches = _samples(seen), seen.batches
+    if batches < 2 or samples.max() <= batches:
+        return None
+    between = var * samples - seen.sample_squares_within
+    _, whole_var, _ = seen.calls[0]
+    is_live = whole_var > 0
+    within = seen.sample_squares_within / (samples - batches).clamp(min=1)
+    excess = _median((between / (batches - 1) / within.clamp(min=1e-300))[is_live])
+    share = _median((between / samples / whole_var)[is_live])
+    # Chance gives more than this once in 4,000 trials, by Wilson and Hilferty's cube.
+    noise = 2 / (9 * (batches - 1)) + 2 / (9 * (float(samples.max()) - batches))
+    by_chance = (1 + 3.5 * math.sqrt(noise)) ** 3
+    return excess if excess > max(_LEAST_EXCESS, by_chance) and share > _LEAST_SHARE else None
+
+
+def _is_unsettled(seen: Seen, stored: BatchNorm) -> bool:
+    """Whether the starting values weigh much, or are all that keeps the statistics away."""
+    mean, var = map(torch.from_numpy, (stored.running_mean, stored.running_var))
+    share = health.share_of_start(stored)
+    if share > health.MOST_OF_START or not (mean.any() or (var != 1).any()):
+        return True
+    return _from(seen, mean / (1 - share), (var - share) / (1 - share), stored.eps).drift < 1
+
+
+def cause(
+    layer: Any, stored: BatchNorm, seen: Seen, with_dropout: Seen | None
+) -> tuple[str, str] | None:
+    """Return the kind of the first cause that applies, and what was seen of it."""
+    values, distance = values_in_a_call(seen), from_stored(seen, stored)
+    is_synchronized = takeover.synchronizes(layer) and sync.spans_processes(None)
+    follows_its_batch = not (is_synchronized or getattr(layer, "renorm", None))
+    if values < _FEWEST_VALUES and follows_its_batch:
+        return "small_batch", f"a batch gives it only {values:.2g} values for each channel"
+    if (calls := _between_calls(seen, stored.eps)) and calls.drift > 1:
+        return "shared", f"it is called on unlike data in one forward: in a later call {calls}"
+    if follows_its_batch and (excess := _correlation(seen)):
+        return "correlated", (
+            f"the means of its batches vary {min(excess, 1e6):,.0f} times as much as those of "
+            "shuffled batches would"
+        )
+    if not distance.drift > 1:
+        return None
+    if _is_unsettled(seen, stored):
+        count = stored.num_batches_tracked
+        return "unsettled", f"its statistics have not settled in {count} batches: {distance}"
+    if with_dropout and from_stored(with_dropout, stored).drift < min(1, 0.7 * distance.drift):
+        return "dropout", f"its statistics fit its input only with dropout on; without, {distance}"
+    return "mismatch", f"its input does not fit its statistics: {distance}"
