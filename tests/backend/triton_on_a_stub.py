@@ -194,8 +194,8 @@ def machine_code():
         # are the running update's, in one program.
         slow = re.findall(r"(?:div|sqrt|rcp)\S*\.f64", kernel.asm["ptx"])
         assert len(slow) <= 2 * (kernel.name == "apply"), kernel.name
-        if kernel.name in ("gradient_sums", "input_gradient"):
-            assert kernel.asm["ptx"].count("mul.rn.f64") < 16, kernel.name
+        if kernel.name in ("gradient_sums", "input_gradient"):  # Each thread has one channel.
+            assert kernel.asm["ptx"].count("sub.rn.f64") <= 2, kernel.name
     for kernel in compiled:
         # The only atomic counts programs, so no sum depends on their order.
         assert kernel.asm["ptx"].count("atom.") <= (kernel.name in ("apply", "fill_stats"))

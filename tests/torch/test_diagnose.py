@@ -96,6 +96,14 @@ def test_correlated_batches():
     assert found(bt.diagnose(settled(mlp(), batches), batches))[0] == ("correlated", "1")
 
 
+@pytest.mark.parametrize(("spread", "expected"), [(0, [("mismatch", "")]), (0.5, [])])
+def test_images_that_differ_in_contrast_get_a_wider_limit(spread, expected):
+    batches = list(torch.randn(20, 32, 4, 8, 8) * (spread * torch.randn(20, 32, 1, 1, 1)).exp())
+    layer = settled(nn.BatchNorm2d(4), batches)
+    assert found(bt.diagnose(layer, [0.72 * x for x in batches])) == expected
+    assert found(bt.diagnose(layer, [0.5 * x for x in batches])) == [("mismatch", "")]
+
+
 def test_pixels_that_depend_on_each_other_are_not_correlated_batches():
     batches = list(torch.randn(20, 16, 4, 1, 1) + 0.1 * torch.randn(20, 16, 4, 8, 8))
     assert found(bt.diagnose(settled(nn.BatchNorm2d(4), batches), batches)) == []
@@ -171,11 +179,11 @@ def test_a_last_batch_of_one_sample():
 
 def test_names_stay_text():
     model = nn.Sequential()
-    model.add_module("<script>\x1b[2J[bold]" + "x" * 30, nn.BatchNorm1d(8))
+    model.add_module("<script>\x1b[2J[bold]" + "x" * 20, nn.BatchNorm1d(8))
     diagnosis = bt.diagnose(model, data(shift=5))
     printed, page = str(diagnosis), diagnosis._repr_html_()
     assert "<script>\\x1b[2J[bold]" in printed
-    assert "####|#" in printed
+    assert "###|#" in printed
     assert max(map(len, printed.splitlines())) <= 80
     assert "&lt;script&gt;" in page
     assert "<svg" in page

@@ -253,7 +253,7 @@ def by_sizes(m, x):
 )
 def test_through_reshapes_and_into_other_layers(model):
     want = trained(model)(other := torch.randn(3, 4, 4, 4))
-    assert folded(model) == []
+    assert bt.report(bt.fold(model, X)) == []
     same(model(other), want)
 
 
@@ -375,7 +375,7 @@ class TurnsIt(Paths):
     def forward(self, x, flag=False):
         if flag:
             z = self.conv(x)
-            return self.norm(z.T.mT.T)
+            return self.norm(z.mT)
         return self.norm(self.conv(x))
 
 

@@ -59,9 +59,9 @@ def _sums(
     GATED: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """Return the sums of g and of g * (xhat less its value at the centre), times `SCALE`."""
+    """Return the sums of g and of g * xhat, times `SCALE`."""
     x, dy = tensors
-    affine, unit = per_channel
+    affine, unit, at_centre = per_channel
     tiles, place, column, steps, bounds = path
     start, _gain, _shift = affine
     first = tl.full((ROWS, COLUMNS), 0, tl.float32)
@@ -82,7 +82,8 @@ def _sums(
         second = tl.where(counts, tl.fma(g, near_one, second), second)
         place, column = advance(place, column, steps, PLANAR)
         tiles -= 1
-    return total(first, PLANAR), total(second, PLANAR)
+    of_g = total(first, PLANAR)
+    return of_g, tl.fma(at_centre, of_g, total(second, PLANAR))
 
 
 @triton.jit
@@ -113,11 +114,11 @@ def gradient_sums(
         outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
     stats += run * SECTION * channels
-    affine, unit, at_centre = from_block(stats, channels, channel)
+    per_channel = from_block(stats, channels, channel)
     path = tiles, place, column, steps, bounds
     # fmt: off
     first, second = _sums(
-        (x, dy), residual, kept_g, truth, (affine, unit), path, parameter,
+        (x, dy), residual, kept_g, truth, per_channel, path, parameter,
         PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, 1,
     )
     of_g, of_product = first.to(tl.float64), second.to(tl.float64)
@@ -125,19 +126,18 @@ def gradient_sums(
     if tl.min(is_sound.to(tl.int32), 0) == 0:  # The program's other channels keep their bits.
         if kept_g is None:
             first, second = _sums(
-                (x, dy), residual, None, truth, (affine, unit), path, parameter,
+                (x, dy), residual, None, truth, per_channel, path, parameter,
                 PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, _DOWN,
             )
         else:  # It may have taken the place of dy.
             tl.debug_barrier()
             first, second = _sums(
-                (x, kept_g), None, None, truth, (affine, unit), path, parameter,
+                (x, kept_g), None, None, truth, per_channel, path, parameter,
                 PLANAR, VEC, ROWS, COLUMNS, identity, False, _DOWN,
             )
         of_g = tl.where(is_sound, of_g, first.to(tl.float64) * _UP)
         of_product = tl.where(is_sound, of_product, second.to(tl.float64) * _UP)
     # fmt: on
-    of_product += at_centre * of_g
     leave_sums(partial, of_g, of_product, run * splits + split, channels, channel)
 
 
@@ -223,7 +223,7 @@ def input_gradient(
         else:
             count = tl.load(joined_count)
         share = reciprocal(count)
-        offset = ((first + at_centre * second) * share).to(tl.float32)
+        offset = ((first + at_centre.to(tl.float64) * second) * share).to(tl.float32)
         slope = (second * share).to(tl.float32)
         is_huge = tl.abs(offset) + tl.abs(slope) > 2.0**64
         down, scale = tl.where(is_huge, _DOWN, 1.0), tl.where(is_huge, scale * _UP, scale)

@@ -117,20 +117,15 @@ def as_affine(mean: tl.tensor, invstd: tl.tensor, weight: tl.tensor, bias: tl.te
 
 
 @triton.jit
-def _from_one_thread(value: tl.tensor) -> tl.tensor:
-    """Return the value, through a sum with zeros that the compiler moves no work across.
-
-    Otherwise it computes the value in the tiles' layout, where a thread has eight channels.
-    """
-    return tl.sum(tl.where(tl.arange(0, 2)[:, None] == 0, value[None, :], 0.0), 0)
-
-
-@triton.jit
 def from_block(stats: tl.tensor, channels: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    """Return the affine map, 2 * invstd in float32, and xhat at the map's centre."""
-    mean, invstd = stat(stats, MEAN, channels, channel), stat(stats, INVSTD, channels, channel)
-    weight, bias = stat(stats, WEIGHT, channels, channel), stat(stats, BIAS, channels, channel)
+    """Return the affine map, 2 * invstd, and xhat at the map's centre, all in float32."""
+    # This tile has a value for each thread, and zeros below its first row. The compiler would move
+    # the work on a mere vector into the layout of x, where a thread has eight channels to do.
+    row = tl.arange(0, 256 // channel.shape[0])[:, None]
+    place = tl.where(row == 0, channel[None, :], channels)
+    mean, invstd = stat(stats, MEAN, channels, place), stat(stats, INVSTD, channels, place)
+    weight, bias = stat(stats, WEIGHT, channels, place), stat(stats, BIAS, channels, place)
     start, gain, shift = as_affine(mean, invstd, weight, bias)
     unit, at_centre = 2 * invstd.to(tl.float32), -(mean + 2 * start.to(tl.float64)) * invstd
-    affine = _from_one_thread(start), _from_one_thread(gain), _from_one_thread(shift)
-    return affine, _from_one_thread(unit), at_centre
+    affine = tl.sum(start, 0), tl.sum(gain, 0), tl.sum(shift, 0)
+    return affine, tl.sum(unit, 0), tl.sum(at_centre.to(tl.float32), 0)

@@ -14,6 +14,10 @@ from bnorm.torch.tools.diagnosis.observing import Seen
 
 # The median channel may be this far away: its mean in deviations, and its variance as a ratio.
 MOST_SHIFT, MOST_RATIO = 0.3, 1.5
+# Photographs differ in contrast, and a model has learnt to bear that. So the limit on the ratio
+# grows to what single samples differ by, up to this. On a few photographs a ResNet's first layer
+# had 0.63x its stored variance, and with inputs from -1 to 1 in place of normalized ones, 0.18x.
+_MOST_RATIO_OF_PHOTOGRAPHS = 3
 _FEWEST_VALUES = 8
 # The means of batches are correlated if they vary this many times as much as sampling explains,
 # and make up this share of the variance.
@@ -56,6 +60,14 @@ def _samples(seen: Seen) -> tuple[Tensor, Tensor]:
     return var, count.clamp(min=1)
 
 
+def _log_limit(seen: Seen, channels: Tensor) -> float:
+    spread = 0.0
+    if seen.log_variances is not None:
+        _, var, _ = seen.log_variances
+        spread = _median(var[channels].sqrt())
+    return min(max(math.log(MOST_RATIO), spread), math.log(_MOST_RATIO_OF_PHOTOGRAPHS))
+
+
 def _distance(
     seen: Seen, moments: Tensor, least_var: Tensor, other: Tensor, eps: float
 ) -> Distance:
@@ -75,7 +87,7 @@ def _distance(
     by_chance = _median(((sample_var / samples).sqrt() / deviation)[channels])
     ratio_by_chance = _median((2 / count.clamp(min=1)).sqrt()[channels])
     drift = max(
-        (shift - by_chance) / MOST_SHIFT, (log_ratio - ratio_by_chance) / math.log(MOST_RATIO)
+        (shift - by_chance) / MOST_SHIFT, (log_ratio - ratio_by_chance) / _log_limit(seen, channels)
     )
     ratio = math.exp(min(math.copysign(log_ratio, _median(log_ratios)), 700))
     return Distance(shift, ratio, max(drift, 0.0) if drift == drift else math.nan)

@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnorm.definition.conventions import CONVENTIONS
 from bnorm.torch.fusion import spellings
+from bnorm.torch.ops.request import Request
 from bnorm.torch.tools import measuring
 from bnorm.torch.tools.measuring import Channels
 
 # A recurrent layer has many calls in one forward. Those after so many count as the last.
 _MOST_CALLS = 32
+# With so many values, chance alone moves a sample's variance by less than the usual limit.
+_FEWEST_FOR_A_VARIANCE = 16
 _DROPOUTS = {*spellings.DROPOUTS, torch.nn.functional.alpha_dropout}
 
 
@@ -33,6 +37,7 @@ class Seen:
     sample_means: Tensor | None = None
     sample_squares_within: Any = 0.0
     batches: int = 0
+    log_variances: Tensor | None = None  # of each sample, if it has many values for a channel
 
     @property
     def whole(self) -> Tensor:
@@ -57,6 +62,11 @@ class Observation(measuring.Measurement):
             kwargs = kwargs | {"training": True}
         return super().__torch_function__(func, types, args, kwargs)
 
+    def normalize(self, request: Request) -> Tensor:
+        if request.running is not None:  # With a biased rule, a last batch of one is no error.
+            request = request._replace(running=request.running._replace(rule=CONVENTIONS["onnx"]))
+        return super().normalize(request)
+
     def add(self, channels: Channels, found: Tensor, x: Tensor | None) -> None:
         _, var, counts = found = self.spread(channels, found)
         if not counts.any():
@@ -70,10 +80,19 @@ class Observation(measuring.Measurement):
         else:
             seen.calls[place] = _joined(seen.calls[place], found)
         if call == 0 and x is not None:
-            wide = torch.promote_types(x.dtype, torch.float32)
-            means = x.mean(list(range(2, x.dim())), dtype=wide) if x.dim() > 2 else x
-            var, mean = torch.var_mean(means.cpu().double(), 0, correction=0)
-            of_batch = self.spread(channels, torch.stack([mean, var, torch.full_like(var, len(x))]))
-            seen.sample_means = _joined(seen.sample_means, of_batch)
-            seen.sample_squares_within = seen.sample_squares_within + of_batch[1] * len(x)
-            seen.batches += 1
+            self._add_samples(seen, channels, x)
+
+    def _add_samples(self, seen: Seen, channels: Channels, x: Tensor) -> None:
+        def moments(values: Tensor) -> Tensor:
+            var, mean = torch.var_mean(values.cpu().double(), 0, correction=0)
+            return self.spread(channels, torch.stack([mean, var, torch.full_like(var, len(x))]))
+
+        x = x.to(torch.promote_types(x.dtype, torch.float32))[..., None]
+        variances, means = torch.var_mean(x, list(range(2, x.dim())), correction=0)
+        _, var, count = of_batch = moments(means)
+        seen.sample_means = _joined(seen.sample_means, of_batch)
+        seen.sample_squares_within = seen.sample_squares_within + var * count
+        seen.batches += 1
+        if x.shape[2:].numel() >= _FEWEST_FOR_A_VARIANCE:
+            logs = (variances + 1e-3 * variances.mean(0) + 1e-30).log()
+            seen.log_variances = _joined(seen.log_variances, moments(logs))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from bnorm.host.text import as_text
 
-_WIDTH, _BAR, _LIMIT_AT = 80, 16, 4
+_WIDTH, _BAR, _LIMIT_AT = 80, 10, 3
 _LEGEND = (
-    "Shift and variance compare the median channel's input with its statistics. A bar that passes "
-    "the mark has drifted too far."
+    "The median channel's mean lies so many deviations from the stored one, and its variance is so "
+    "many times the stored one. A bar that passes the mark has drifted too far."
 )
 
 
@@ -35,10 +35,10 @@ class Finding(NamedTuple):
 
 
 def _length(row: Row) -> int:
-    """The scale is linear up to the limit, and then gives each doubling three more places."""
+    """The scale is linear up to the limit, and then gives each doubling two more places."""
     drift = math.inf if row.drift != row.drift else row.drift or 0.0
     return round(
-        min(drift * _LIMIT_AT if drift <= 1 else _LIMIT_AT + 1 + 3 * math.log2(drift), _BAR)
+        min(drift * _LIMIT_AT if drift <= 1 else _LIMIT_AT + 1 + 2 * math.log2(drift), _BAR)
     )
 
 
@@ -52,7 +52,7 @@ def _figures(row: Row) -> tuple[str, str]:
         return "-", "-"
     return (
         f"{row.shift:.2f}" if row.shift < 100 else f"{row.shift:.2g}",
-        f"{row.variance_ratio:.3g}x",
+        f"{row.variance_ratio:.2g}x",
     )
 
 
@@ -80,19 +80,13 @@ class Diagnosis:
     def _verdict(self) -> str:
         gap = f"Stored and batch statistics give outputs that are {self.gap:.1%} apart."
         gap = "The gap between the two modes is not a number." if math.isnan(self.gap) else gap
-        return gap if self.findings else f"{gap} No fault was found."
+        return gap if self.findings else f"No fault was found. {gap}"
 
     def __repr__(self) -> str:
-        names = [as_text(row.name) for row in self.layers]
-        width = min(max(map(len, ["layer", *names])), 32)
-        lines = [f"{'layer':<{width}} {'shift':>6} {'variance':>9} drift"]
-        for name, row in zip(names, self.layers, strict=True):
-            if len(name) > width:  # The whole name gets a line of its own.
-                lines.append(name)
-                name = ""
+        lines = [f"{'drift':<{_BAR + 1}} {'mean':>5} {'var':>6} layer"]
+        for row in self.layers:
             shift, ratio = _figures(row)
-            bar = "" if row.drift is None else _bar(row)
-            lines.append(f"{name:<{width}} {shift:>6} {ratio:>9} {bar} {row.kind or ''}".rstrip())
+            lines.append(f"{_bar(row)} {shift:>5} {ratio:>6} {as_text(row.name)}".rstrip())
         lines += ["", *_wrapped(_LEGEND), "", *_wrapped(self._verdict())]
         for what, advice in map(_sentences, self.findings):
             lines += ["", *_wrapped(what), *_wrapped(advice, "  ")]
@@ -102,9 +96,7 @@ class Diagnosis:
         parts = [f"<p>{html.escape(self._verdict())}</p>"]
         for what, advice in map(_sentences, self.findings):
             parts.append(f"<p><b>{html.escape(what)}</b><br>{html.escape(advice)}</p>")
-        headings = "".join(
-            f"<th>{h}</th>" for h in ("layer", "shift", "variance", "drift", "cause")
-        )
+        headings = "".join(f"<th>{h}</th>" for h in ("layer", "mean", "variance", "drift", "cause"))
         parts.append(f"<table><tr>{headings}</tr>")
         for row in self.layers:
             colour = "#d55e00" if _length(row) > _LIMIT_AT else "#0072b2"

@@ -241,7 +241,8 @@ class Code:
 
         A test of whether the bias is None does not count.
         """
-        tests = {chain.none_test for chain in self.chains if chain.steps == ("bias",)}
+        ends = (chain.span.stop for chain in self.chains if chain.steps == ("bias",))
+        tests = {index for index in ends if self._all[index].opname.endswith("_NONE")}
         uses = (
             index
             for index, each in enumerate(self._all)
