@@ -4,6 +4,7 @@ import contextlib
 import logging
 import numbers
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
@@ -13,6 +14,10 @@ from bnorm.errors import BadTypeError, BadValueError
 
 BACKENDS = ("native", "onednn", "triton", "cudnn", "sparse", "reference")
 OPERATIONS = ("forward", "backward", "infer")
+VARIABLES = (
+    *("BNORM_PREFER", "BNORM_DISABLE", "BNORM_NUM_THREADS", "BNORM_AUTOTUNE", "BNORM_VERBOSE"),
+    *("BNORM_HUGE_PAGES", "BNORM_REUSE_MB", "BNORM_CACHE_DIR", "BNORM_ONEDNN_LIBRARY"),
+)
 _ALIASES = {"mkldnn": "onednn", "mkl-dnn": "onednn"}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MOST_THREADS, _MOST_MB = 1024, 1 << 30
@@ -114,6 +119,16 @@ def _path(name: str) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(value))) if value else None
 
 
+def _warn_of_misspellings(environ: Mapping[str, str]) -> None:
+    for name in sorted(n for n in environ if n.upper().startswith("BNORM_") and n not in VARIABLES):
+        import difflib
+
+        (nearest,) = difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0)
+        message = f"bnorm ignores the variable {name}. Did you mean {nearest}?"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+_warn_of_misspellings(os.environ)
 _CACHE_DIR = _path("BNORM_CACHE_DIR")
 ONEDNN_LIBRARY = _path("BNORM_ONEDNN_LIBRARY")
 AT_START = _from_environment(os.environ)  # what holds outside any `config`

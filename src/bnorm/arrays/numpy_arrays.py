@@ -12,6 +12,7 @@ from bnorm.arrays.base import Allocator, Array, Form, Info, Library
 from bnorm.errors import BadTypeError
 
 _SHORT_NAMES = {"f32": "float32", "f64": "float64", "f16": "float16", "bf16": "bfloat16"}
+_SHORT_NAMES |= {"half": "float16", "single": "float32", "double": "float64"}
 _CACHE_LINE = 64
 # NumPy aligns to 16 bytes. Aligning to a line takes a second array, which this size repays.
 _ALIGN_FROM = 1 << 16

@@ -1,42 +1,54 @@
 """Know a checkpoint by its content, and give it to its reader."""
 
+import importlib
+import re
 import subprocess
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from bnorm.checkpoints.formats import beside, dl4j, mxnet, states
-from bnorm.checkpoints.formats.stored import FileError, Stored
+from bnorm.checkpoints import others
+from bnorm.checkpoints.formats import beside, dl4j, mxnet, states, zips
+from bnorm.checkpoints.formats.stored import FileError, Stored, json_file
 from bnorm.errors import BadValueError, Error
-from bnorm.host import children
+from bnorm.host import children, placeholders
 from bnorm.layer import BatchNorm
 
-_HDF5, _ZIP = b"\x89HDF\r\n\x1a\n", b"PK\x03\x04"
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 _OLD_PYTORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # its magic number, pickled
+_MSGPACK = re.compile(
+    rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]", re.DOTALL
+)  # a map, and its first key
 _ONNX = (b"\x08", b"\x12", b"\x3a", b"\x42")  # the tags of the fields that a model may start with
-_EXTRAS = {"h5py": "checkpoints", "safetensors": "checkpoints", "torch": "torch", "onnx": "onnx"}
-_KNOWN = "MXNet, Deeplearning4j, Keras, ONNX, safetensors or PyTorch"
+_EXTRAS = dict.fromkeys(("h5py", "safetensors", "msgpack"), "checkpoints") | {"onnx": "onnx"}
+# In a folder, the first of these that matches anything is the model.
+_IN_A_FOLDER = (
+    *("model.safetensors.index.json", "model.safetensors"),
+    *("pytorch_model.bin.index.json", "pytorch_model.bin", "*.index*.json", "*.weights.json"),
+    *("*.safetensors", "pytorch_model*.bin", "*.msgpack", "*.keras", "*.h5", "*.params", "*.onnx"),
+    *("*.pt", "*.pth", "*.ckpt"),
+)
 
 # ONNX's reader and bnorm's own make their layers themselves.
 Found = list[Stored] | dict[str, BatchNorm]
 
 
-def _keras(path: Path, is_zip: bool) -> list[Stored]:
+def _keras(paths: Sequence[Path], config: Path | None = None) -> list[Stored]:
     """HDF5 can loop for ever on a damaged file."""
-    seconds = 10 + path.stat().st_size / 1e7
+    seconds = 10 + sum(path.stat().st_size for path in paths) / 1e7
     try:
         return children.call(
-            "bnorm.checkpoints.formats.keras", "read", path, is_zip, seconds=seconds, room=2 << 30
+            "bnorm.checkpoints.formats.keras", "read", paths, config, seconds=seconds, room=2 << 30
         )
+    except subprocess.TimeoutExpired as error:
+        raise FileError(
+            f"HDF5 ran out of time on it, after {seconds:.0f} s. If the disk is slow or the machine "
+            "busy, try again from a local copy"
+        ) from error
     except (subprocess.SubprocessError, MemoryError) as error:
-        raise FileError("it is damaged: HDF5 crashed, hung or ran out of memory on it") from error
-
-
-def _pytorch(path: Path, is_zip: bool) -> list[Stored]:
-    from bnorm.checkpoints.formats import pytorch
-
-    return beside.with_settings(path, pytorch.read(path, is_zip))
+        raise FileError("HDF5 crashed on it, or needed more than 2 GB") from error
 
 
 def _onnx(path: Path) -> dict[str, BatchNorm]:
@@ -48,59 +60,123 @@ def _onnx(path: Path) -> dict[str, BatchNorm]:
     return layers
 
 
-def _in_zip(path: Path, symbol: Path | None) -> Found:
+def _head(path: Path) -> bytes:
+    if cause := placeholders.named(path):
+        raise FileError(cause)
+    with path.open("rb") as file:
+        return file.read(512)
+
+
+def _of_named_arrays(paths: Sequence[Path], head: bytes) -> list[Stored] | None:
+    """Read one file or all of a model's shards, if they are in a format that can have shards."""
+    if head.startswith(_HDF5):
+        return _keras(paths)
+    if head[4:9] == b"\0\0\0\0{":  # This is the end of the header's length, and its start.
+        module = "safetensor_files"
+    elif head.startswith(zips.MAGIC) or (head.startswith(b"\x80") and _OLD_PYTORCH in head[:64]):
+        module = "pytorch"
+    elif _MSGPACK.match(head):
+        module = "flax"
+    else:
+        return None
+    return states.read(importlib.import_module(f"bnorm.checkpoints.formats.{module}").opened, paths)
+
+
+def _in_zip(path: Path, symbol: Path | None) -> Found | None:
     with zipfile.ZipFile(path) as archive:
         names = set(archive.namelist())
         if dl4j.CONFIGURATION in names or dl4j.COEFFICIENTS in names:
             return list(dl4j.read(archive))
         if "config.json" in names or "model.weights.h5" in names:
-            return _keras(path, is_zip=True)
-        if any(name.endswith("/constants.pkl") for name in names):
-            raise FileError("it is TorchScript, which holds code. Save model.state_dict() alone")
+            return _keras([path])
+        if cause := others.of_zip(archive):
+            raise FileError(cause)
         if any(name.endswith("/data.pkl") for name in names):
-            return _pytorch(path, is_zip=True)
+            return _of_named_arrays([path], zips.MAGIC)
         if names >= {"version.npy", "options.npy"}:
             return {path.stem: BatchNorm.load(path)}
-        if all(name.endswith(".npy") for name in names):  # as MXNet 2 writes
+        if all(name.endswith(".npy") for name in names):  # MXNet 2 writes these too.
             with np.load(path, allow_pickle=False) as arrays:
                 return mxnet.read(path, *states.in_npz(arrays), symbol)
-    raise FileError(f"it is a zip, and not a checkpoint of {_KNOWN}. If it holds one, unpack it")
+    raise FileError(
+        f"it is a zip, and not a checkpoint of {others.KNOWN}. If it holds one, unpack it"
+    )
 
 
-def _by_content(path: Path, symbol: Path | None) -> Found:
-    with path.open("rb") as file:
-        head = file.read(64)
-        if head.startswith(mxnet.MAGIC):
+def _shards_in(index: Path) -> list[Path]:
+    names = sorted(beside.listed_shards(json_file(index, index.name)))
+    if not names:
+        raise FileError("it is JSON, and no index of shards. Pass the weights, or their folder")
+    for name in names:
+        if not (index.parent / name).is_file():
+            raise FileError(
+                f"its shard {name!r} is missing. Put all of the shards beside the index"
+            )
+        if cause := placeholders.named(index.parent / name):
+            raise FileError(f"its shard {name!r} cannot be read: {cause}")
+    return [index.parent / name for name in names]
+
+
+def _in_file(path: Path, symbol: Path | None) -> Found:
+    head = _head(path)
+    if path.suffix == ".distcp":  # It is several zips, one after the other.
+        raise FileError(others.by_name(path))
+    if head.startswith(mxnet.MAGIC):
+        with path.open("rb") as file:
             params = mxnet.Params(file)
             return mxnet.read(path, params.places, params.get, symbol)
-    if head.startswith(_ZIP):
-        return _in_zip(path, symbol)
-    if head.startswith(_HDF5):
-        return _keras(path, is_zip=False)
-    if head.startswith(b"\x80") and _OLD_PYTORCH in head:
-        return _pytorch(path, is_zip=False)
-    if head[4:9] == b"\0\0\0\0{":  # the end of the header's length, and its start
-        return beside.with_settings(path, states.in_safetensors(path))
-    if head.startswith(_ONNX):
+    found = _in_zip(path, symbol) if head.startswith(zips.MAGIC) else _of_named_arrays([path], head)
+    if found is None and path.name.endswith("-symbol.json"):
+        found = _in_file(mxnet.params_beside(path), path)
+    elif found is None and path.suffix.lower() == ".json":
+        shards = _shards_in(path)
+        found = _of_named_arrays(shards, _head(shards[0]))
+    if found is not None:
+        return found
+    cause = others.by_name(path) or others.by_content(head)
+    if cause is None and head.startswith(_ONNX):
         return _onnx(path)
-    if path.name.endswith("-symbol.json"):
-        return _by_content(mxnet.params_beside(path), path)
-    if head.startswith(b"version https://git-lfs"):
-        raise FileError("it is a Git LFS pointer. Fetch the file itself, with git lfs pull")
-    raise FileError(f"it is not a checkpoint of {_KNOWN}" if head else "it is empty")
+    raise FileError(
+        cause or (f"it is not a checkpoint of {others.KNOWN}" if head else "it is empty")
+    )
+
+
+def _in_folder(folder: Path, symbol: Path | None) -> Found:
+    for pattern in _IN_A_FOLDER:
+        # macOS leaves a file named ._NAME beside each one on a foreign disk.
+        paths = sorted(
+            p for p in folder.glob(pattern) if p.is_file() and not p.name.startswith(".")
+        )
+        if len(paths) > 1:
+            names = ", ".join(repr(path.name) for path in paths[:4])
+            raise FileError(f"it is a folder with several checkpoints, such as {names}. Pass one")
+        for path in paths:
+            config = folder / "config.json"
+            if path.name.startswith("model.weights.") and "class_name" in beside.json_file(config):
+                return _keras(_shards_in(path) if path.suffix == ".json" else [path], config)
+            return found_in(path, symbol)
+    cause = next(filter(None, map(others.by_name, sorted(folder.iterdir()))), None)
+    raise FileError(
+        cause or "it is a folder with no checkpoint that is known by its name. Pass the file"
+    )
 
 
 def found_in(path: Path, symbol: Path | None) -> Found:
+    """Read a file or a folder. Whatever goes wrong is a `bnorm.Error` that names it."""
     try:
+        if path.is_dir():
+            return _in_folder(path, symbol)
         if path.exists() and not path.is_file():
             raise FileError("it is not a file. Pass the one that has the weights")
-        return _by_content(path, symbol)
+        return _in_file(path, symbol)
     except ModuleNotFoundError as error:
         name = str(error.name).partition(".")[0]
         raise Error(f"{path} needs {name}; install bnorm's {_EXTRAS.get(name)} extra") from error
     except MemoryError:
         raise
-    except Exception as error:  # zipfile, zlib, HDF5 and PyTorch each have several kinds
+    except Exception as error:  # zipfile, zlib, HDF5 and msgpack each have several kinds
+        if isinstance(error, Error) and str(error).startswith("cannot read "):
+            raise
         if isinstance(error, FileError | Error):
             cause = str(error)
         elif isinstance(error, FileNotFoundError | PermissionError):

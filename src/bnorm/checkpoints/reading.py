@@ -67,9 +67,15 @@ def _unique(layers: Iterable[Stored]) -> dict[str, Stored]:
     return found
 
 
+def _widened(array: Any) -> Any:
+    is_float8 = array is not None and array.dtype.name.startswith("float8")
+    return array.astype(np.float32) if is_float8 else array
+
+
 def _built(stored: Stored, given: Mapping[str, Any]) -> tuple[BatchNorm, dict[str, Any]]:
-    settings, (weight, bias, mean, var) = {**stored.settings, **given}, stored.arrays
-    held = {name: a for name, a in zip(ARRAYS, stored.arrays, strict=True) if a is not None}
+    settings = {**stored.settings, **given}
+    weight, bias, mean, var = arrays = [*map(_widened, stored.arrays)]
+    held = {name: a for name, a in zip(ARRAYS, arrays, strict=True) if a is not None}
     if len({a.shape for a in held.values()}) > 1 or not mean.ndim:
         raise BadValueError(f"its arrays differ: { {name: a.shape for name, a in held.items()} }")
     if not all(a.dtype.name in ITEMSIZES for a in held.values()):
@@ -144,14 +150,26 @@ def read(
     var_includes_eps: Setting[bool] = None,
     symbol: Source | None = None,
 ) -> dict[str, BatchNorm]:
-    """Each BatchNorm of a checkpoint, by its name there, as a layer with the same inference output.
+    """Return each BatchNorm of a checkpoint as a layer that gives the same output in inference.
 
-    The file may be MXNet's, Deeplearning4j's, Keras's, ONNX, safetensors or a PyTorch state dict.
-    One warning says what was assumed where it holds no settings. A setting that is given wins:
-    one value for all layers, or a dict by name. `fix_gamma` may be any iterable of names too.
+    Nothing from the file is run or imported, and no framework is needed. One warning says what was
+    assumed where the file holds no settings.
 
-    `scale` says whether a Keras layer's only parameter is its gamma. `var_includes_eps` is for
-    Deeplearning4j up to 1.0.0-beta on a CPU. `symbol` is MXNet's JSON, if it lies elsewhere.
+    Args:
+        path: A file of PyTorch, safetensors, ONNX, Keras, Flax, MXNet or Deeplearning4j, an index
+            of shards, or a folder such as `save_pretrained` writes.
+        eps, momentum, axis, fix_gamma: Settings that win over the file's. Each is one value for all
+            layers, or a dict by name. `fix_gamma` may also be any iterable of names.
+        scale: Whether a Keras layer's only parameter is its gamma.
+        var_includes_eps: Whether the stored variance has eps in it, as in Deeplearning4j up to
+            1.0.0-beta on a CPU.
+        symbol: MXNet's JSON, if it does not lie beside the parameters.
+
+    Returns:
+        A dict from each layer's name in the file to a `BatchNorm`.
+
+    Raises:
+        bnorm.Error: If the file cannot be read or is past a limit, or a setting is bad.
     """
     given = {"eps": eps, "momentum": momentum, "axis": axis, "fix_gamma": fix_gamma}
     checkpoint = opened(path, symbol, **given, scale=scale, var_includes_eps=var_includes_eps)

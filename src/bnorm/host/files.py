@@ -13,6 +13,13 @@ _ANYONE_WRITES = stat.S_IWUSR | _OTHERS_WRITE
 
 
 def _replace(path: Path, contents: bytes, mode: int | None, forbidden: int = 0) -> None:
+    try:
+        _write_and_rename(path, contents, mode, forbidden)
+    except OSError as error:  # It would name the temporary file, which means nothing to the caller.
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def _write_and_rename(path: Path, contents: bytes, mode: int | None, forbidden: int) -> None:
     # The folder is private, so the file inside can have the mode that any new file would get.
     with tempfile.TemporaryDirectory(prefix=".bnorm-", dir=path.parent) as folder:
         temporary = Path(folder, path.name)

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from bnorm.errors import BadValueError
-from bnorm.host import npz
+from bnorm.host import npz, placeholders
 
 VERSION = 3
 _READABLE = (1, 2, 3)
@@ -72,4 +72,5 @@ def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Mapping[str, np.
             raise
         except Exception as error:  # zipfile, zlib and NumPy each have several kinds
             cause = f"it has no {error}" if type(error) is KeyError else error
+            cause = placeholders.named(path) or cause
             raise BadValueError(f"{path} is not a layer that bnorm can load: {cause}") from error

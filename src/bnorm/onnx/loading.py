@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from bnorm.errors import BadTypeError, BadValueError
+from bnorm.host import placeholders
 from bnorm.onnx import skimming
 
 Source = str | os.PathLike[str] | onnx.ModelProto
@@ -73,7 +74,16 @@ def _read_external(tensor: onnx.TensorProto, source: Path | None) -> None:
             raise ValueError("that is outside the model's folder")
         if not path.is_file():
             raise ValueError(f"there is no such file in {folder}")
+        if path.stat().st_nlink > 1:
+            raise ValueError(
+                "it has several hard links, which onnx refuses. Use a copy of the folder"
+            )
+        if path.stat().st_size < 1 << 20 and (cause := placeholders.named(path)):
+            raise ValueError(cause)
         entry.value = str(path.relative_to(home))
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        raise BadValueError(f"{about}, which cannot be read: {error}") from error
+    try:
         load_external_data_for_tensor(tensor, str(home))
     except (OSError, RuntimeError, TypeError, ValueError, onnx.checker.ValidationError) as error:
         raise BadValueError(f"{about}, which is truncated or cannot be read: {error}") from error
@@ -125,6 +135,8 @@ def load(source: Source, is_lean: bool = False) -> onnx.ModelProto:
     elif isinstance(source, str | os.PathLike):
         name, path = os.fspath(source), Path(source)
         try:
+            if cause := placeholders.named(path):
+                raise BadValueError(f"cannot read {name}: {cause}")
             model = _parsed(path, is_lean)
         except OSError as error:
             raise BadValueError(f"cannot read {name}: {error.strerror}") from error

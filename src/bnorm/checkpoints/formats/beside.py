@@ -4,10 +4,11 @@ import contextlib
 import glob
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from bnorm.checkpoints.formats.stored import MOST_JSON, FileError, Stored, parsed
+from bnorm.checkpoints.formats import stored
+from bnorm.checkpoints.formats.stored import FileError, Stored
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)", re.DOTALL)
 # MobileNet's configuration has LayerNorm's name for the eps of its BatchNorms.
@@ -21,17 +22,28 @@ def json_file(path: Path) -> dict[str, Any]:
     """Return the object in a file that need not be there, nor be about these weights."""
     with contextlib.suppress(OSError, FileError):
         if path.is_file():
-            with path.open("rb") as file:
-                found = parsed(file.read(MOST_JSON + 1), path.name)
+            found = stored.json_file(path, path.name)
             return found if isinstance(found, dict) else {}
     return {}
+
+
+def listed_shards(index: object) -> set[str]:
+    """Return the names of the files in an index's `weight_map`. Keras gives lists of them."""
+    places = index.get("weight_map") if isinstance(index, dict) else None
+    lists = (
+        (each if isinstance(each, list) else [each] for each in places.values())
+        if isinstance(places, dict)
+        else ()
+    )
+    return {
+        PureWindowsPath(name).name for names in lists for name in names if isinstance(name, str)
+    }
 
 
 def other_shards(path: Path) -> tuple[list[Path], bool]:
     """Return the other shards of this file's model that are there, and whether that is all."""
     for index in sorted(path.parent.glob(f"*{glob.escape(path.suffix)}.index*.json")):
-        places = json_file(index).get("weight_map")
-        names = {Path(str(each)).name for each in places.values()} if type(places) is dict else ()
+        names = listed_shards(json_file(index))
         if path.name in names:
             others = [path.parent / name for name in sorted(names) if name != path.name]
             return [each for each in others if each.is_file()], all(map(Path.is_file, others))

@@ -1,4 +1,4 @@
-"""A Deeplearning4j zip. All parameters lie in one vector, so every layer's size must be known."""
+"""A Deeplearning4j zip. All parameters lie in one vector, so the layers' sizes must be known."""
 
 import graphlib
 import math
@@ -26,6 +26,11 @@ _WITHOUT_PARAMETERS = re.compile(
     r"activation|dropout|globalpooling|localresponsenormalization|mask|repeatvector|yolo2output"
     r"|spaceto(depth|batch)|(cnn|cnn3d|rnn)?loss|(subsampling|pooling|upsampling|zeropadding|cropping)(\dd)?"
 )
+_VERTICES_WITHOUT_PARAMETERS = re.compile(
+    r"(merge|elementwise|subset|(un)?stack|l2(normalize)?|scale|shift|reshape|preprocessor"
+    r"|poolhelper|lasttimestep|(duplicateto|reverse)timeseries)vertex"
+)
+_HAS_PARAMETERS = re.compile(r"prelu|autoencoder|capsule|attention|locallyconnected|ocnn")
 
 
 class _Layer(NamedTuple):
@@ -56,12 +61,17 @@ def _layer(value: dict[str, Any], name: str | None, index: int) -> _Layer:
         value = settings.get("layer") or settings["underlying"]
 
 
-def _size(layer: _Layer) -> int:
+def _size(layer: _Layer) -> int | None:
+    """Return the number of its parameters, or None for a kind whose formula is not known."""
     name, kind, settings, _, _ = layer
-    if _WITHOUT_PARAMETERS.fullmatch(kind):
+    if _WITHOUT_PARAMETERS.fullmatch(kind) or _VERTICES_WITHOUT_PARAMETERS.fullmatch(kind):
         return 0
+    if kind == "bidirectional":
+        one_way = _size(_layer(settings["fwd"], name, 0))
+        return one_way and 2 * one_way
     i, o, m = settings.get("nin", 0), settings.get("nout", 0), settings.get("depthmultiplier", 1)
-    sizes = [i, o, m, *settings.get("kernelsize", ())]
+    kernel = settings.get("kernelsize") or ()
+    sizes = [i, o, m, *(kernel if isinstance(kernel, list | tuple) else [kernel])]
     if len(sizes) > 8 or not all(type(n) is int and n >= 0 for n in sizes):
         raise FileError(f"the sizes of the layer {name!r} are damaged")
     k, bias = math.prod(sizes[3:]), o if settings.get("hasbias", True) else 0
@@ -75,24 +85,46 @@ def _size(layer: _Layer) -> int:
         "depthwiseconvolution2d": i * m * k + bias,
         "lstm": 4 * o * (i + o + 1),
         "graveslstm": 4 * o * (i + o + 1) + 3 * o,
+        "gravesbidirectionallstm": 2 * (4 * o * (i + o + 1) + 3 * o),
+        "simplernn": o * (i + o + 1) + (2 * o if settings.get("haslayernorm") else 0),
+        "centerlossoutput": 2 * i * o + o,
+        "elementwisemultiplication": 2 * i,
     }
-    if kind not in known:
-        written = settings.get("@class", kind)
-        raise FileError(
-            f"the size of the layer {name!r} ({written}) is unknown, so the BatchNorms' values "
-            "cannot be found in the parameter vector"
-        )
-    return known[kind]
+    return known.get(kind)
+
+
+def _offsets(layers: list[_Layer], count: int) -> Iterator[tuple[_Layer, int, int]]:
+    """Yield each BatchNorm with its place and size. The place may be counted from either end."""
+    sizes = list(map(_size, layers))
+    unknown = [index for index, size in enumerate(sizes) if size is None]
+    spare = count - sum(size or 0 for size in sizes)
+    if spare < 0 or (spare and not unknown):
+        raise FileError(f"its layers have {count - spare:,} parameters, and its vector {count:,}")
+    needs_spare = any(_HAS_PARAMETERS.search(layers[index].kind) for index in unknown)
+    offset = 0
+    for index, (layer, size) in enumerate(zip(layers, sizes, strict=True)):
+        if layer.kind == "batchnormalization" and size is not None:
+            follows_one = bool(unknown) and unknown[0] < index
+            if follows_one and (unknown[-1] > index if spare else needs_spare):
+                name, kind, settings, _, _ = layers[unknown[0]]
+                raise FileError(
+                    f"the size of the layer {name!r} ({settings.get('@class', kind)}) is unknown, "
+                    f"so the values of {layer.name!r} cannot be found in the parameter vector. "
+                    "Write them out from Deeplearning4j, with the layer's paramTable()"
+                )
+            yield layer, offset + spare * follows_one, size
+        offset += size or 0
 
 
 def _only_order(inputs: dict[str, list[str]], layers: dict[str, _Layer]) -> list[str]:
-    """Where the file stores none, the graph must leave its layers with parameters no choice."""
+    """Where the file stores none, the graph must leave no choice up to its last BatchNorm."""
     sorter, order, waiting = graphlib.TopologicalSorter(inputs), [], []
     sorter.prepare()
-    while sorter.is_active():
+    norms_left = sum(layer.kind == "batchnormalization" for layer in layers.values())
+    while norms_left and sorter.is_active():
         ready = sorter.get_ready()
         for name in ready:
-            if name in layers and _size(layers[name]):
+            if name in layers and _size(layers[name]) != 0:
                 waiting.append(name)
             else:
                 sorter.done(name)
@@ -104,7 +136,8 @@ def _only_order(inputs: dict[str, list[str]], layers: dict[str, _Layer]) -> list
         if not ready:
             order.append(waiting.pop())
             sorter.done(order[-1])
-    return order
+            norms_left -= layers[order[-1]].kind == "batchnormalization"
+    return [*dict.fromkeys([*order, *layers])]
 
 
 def _layers(configuration: dict[str, Any]) -> list[_Layer]:
@@ -112,10 +145,14 @@ def _layers(configuration: dict[str, Any]) -> list[_Layer]:
         return [_layer(each["layer"], None, n) for n, each in enumerate(configuration["confs"])]
     layers = {}
     for name, vertex in configuration["vertices"].items():
-        _, vertex = _unwrapped(vertex)
-        _, vertex = _unwrapped(vertex["underlying"]) if "underlying" in vertex else (None, vertex)
+        kind, vertex = _unwrapped(vertex)
+        kind, vertex = (
+            _unwrapped(vertex["underlying"]) if "underlying" in vertex else (kind, vertex)
+        )
         if vertex.get("layerConf"):
             layers[name] = _layer(vertex["layerConf"]["layer"], name, 0)
+        else:
+            layers[name] = _Layer(name, kind.lower(), {}, False, False)
     order = configuration.get("topologicalOrderStr")
     order = order or _only_order(configuration["vertexInputs"], layers)
     return [layers[name] for name in order if name in layers]
@@ -160,22 +197,21 @@ def _stored(layer: _Layer, values: np.ndarray) -> Stored:
 
 def _norms(archive: zipfile.ZipFile) -> Iterator[Stored]:
     layers, budget = _layers(json_member(archive, CONFIGURATION)), Budget()
-    sizes, info = list(map(_size, layers)), member(archive, COEFFICIENTS)
+    info = member(archive, COEFFICIENTS)
+    if not any(layer.kind == "batchnormalization" for layer in layers):
+        return
     with archive.open(info) as file:
         count, dtype = _buffer(file)  # of the vector's shape
         file.seek(min(count, 256) * dtype.itemsize, 1)
         count, dtype = _buffer(file)
-        if count != sum(sizes):
-            raise FileError(f"its layers have {sum(sizes):,} parameters, and its vector {count:,}")
-        if (offset := file.tell()) + count * dtype.itemsize > info.file_size:
+        places = list(_offsets(layers, count))
+        if (start := file.tell()) + count * dtype.itemsize > info.file_size:
             raise FileError(f"{COEFFICIENTS} is truncated")
-        for layer, size in zip(layers, sizes, strict=True):
-            if layer.kind == "batchnormalization":
-                budget.spend(size, layer.name)
-                file.seek(offset)
-                values = np.frombuffer(_bytes(file, size * dtype.itemsize), dtype)
-                yield _stored(layer, values.astype(dtype.newbyteorder("=")))
-            offset += size * dtype.itemsize
+        for layer, offset, size in places:
+            budget.spend(size, layer.name)
+            file.seek(start + offset * dtype.itemsize)
+            values = np.frombuffer(_bytes(file, size * dtype.itemsize), dtype)
+            yield _stored(layer, values.astype(dtype.newbyteorder("=")))
         while file.read(1 << 20):  # The checksum is compared at the end.
             pass
 

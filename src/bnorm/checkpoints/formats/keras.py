@@ -1,4 +1,4 @@
-"""Keras 2 and 3: `.keras`, `.weights.h5` and `.h5`."""
+"""Keras 2 and 3: `.keras`, `.weights.h5` with its shards, and `.h5`."""
 
 import collections
 import contextlib
@@ -14,7 +14,15 @@ import numpy as np
 
 from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.checkpoints.formats import beside, states, zips
-from bnorm.checkpoints.formats.stored import Budget, FileError, Stored, json_member, member, parsed
+from bnorm.checkpoints.formats.stored import (
+    Budget,
+    FileError,
+    Stored,
+    json_file,
+    json_member,
+    member,
+    parsed,
+)
 
 _UNKNOWN = ("eps", "momentum", "axis")
 _CLASS = re.compile(r"(sync_)?batch_normalization(_v\d)?(_\d+)?")
@@ -66,8 +74,10 @@ class _Weights:
         for file in files:
             found = list[str]()
             file.visit(found.append)
-            # Keras 2 on Windows writes backslashes.
-            self.paths = {path.replace("\\", "/"): (file, path) for path in found} | self.paths
+            for path in found:
+                # Keras 2 on Windows writes backslashes, and TensorFlow 2.13 another word for layers.
+                usual = path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
+                self.paths.setdefault(usual, (file, path))
 
     def __getitem__(self, path: str) -> Any:
         if path not in self.paths:
@@ -163,7 +173,11 @@ def _without_config(weights: _Weights, group: str) -> Stored:
 
 def _by_class_and_order(weights: _Weights, model: Any) -> Iterator[Stored]:
     configured = {each.group: each for each in _configured(model, (), "")}
+    # A layer that several models share has its arrays only where it was first visited.
+    stored = {each.names[-1:] for group, each in configured.items() if weights.variables(group)}
     for group, layer in configured.items():
+        if not weights.variables(group) and layer.names[-1:] in stored:
+            continue
         has = layer.config.get("scale", True), layer.config.get("center", True), True, True
         paths, count = weights.variables(group), sum(map(bool, has))
         if len(paths) == count + (3 if layer.config.get("renorm") else 0):
@@ -185,6 +199,25 @@ def _listed(attributes: Any, key: str) -> list[str]:
     return [_text(name) for each in states.in_natural_order(keys) for name in attributes[each]]
 
 
+def _matched(
+    top: str, found: list[Stored], layers: list[_Configured]
+) -> Iterator[tuple[Stored, _Configured | None]]:
+    """Give each layer its settings. A custom layer may hold BatchNorms that no config lists."""
+    if len(layers) == len(found):  # The statistics are listed in the order of their layers.
+        yield from zip(found, layers, strict=True)
+        return
+    by_name = collections.defaultdict[str, collections.deque[_Configured]](collections.deque)
+    for layer in layers:
+        by_name[layer.names[-1]].append(layer)
+    for each in found:
+        own = each.name.rpartition("/")[2]
+        waiting = by_name.get(own)
+        yield each, waiting.popleft() if waiting else None
+    # A layer that is shared within the model is listed twice, and stored once.
+    if missing := by_name.keys() - {each.name.rpartition("/")[2] for each in found}:
+        raise FileError(f"{top!r} has no weights for its BatchNorm {min(missing)!r}")
+
+
 def _by_name(weights: _Weights, root: str, tops: list[str], model: Any) -> Iterator[Stored]:
     configured = collections.defaultdict(list)
     for layer in _configured(model, (), ""):
@@ -195,19 +228,20 @@ def _by_name(weights: _Weights, root: str, tops: list[str], model: Any) -> Itera
         def get(name: str, budget: Budget, top: str = top) -> np.ndarray:
             return weights.array(f"{root}{top}/{name}")
 
-        # The statistics are listed in the order of their layers.
-        found, layers = list(states.layers(names, get, weights.budget)), configured[top]
-        if not layers:
-            for each in found:
+        if any(re.search(r"_running_std(:0)?$", name) for name in names):
+            raise FileError(
+                "it is from Keras 1, whose running_std holds a variance in some releases and a "
+                "deviation in others. Load it with Keras 2.2, and save it again"
+            )
+        found = list(states.layers(names, get, weights.budget))
+        for each, layer in _matched(top, found, configured[top]):
+            if layer is None:
                 is_own = len(found) == 1 and re.fullmatch(
                     rf"(.*/)?{re.escape(top)}(_\d+)?", each.name
                 )
                 name = top if is_own else f"{top}/{each.name.rpartition('/')[2]}"
                 yield _as_vectors(each._replace(name=name))
-            continue
-        if len(layers) != len(found):
-            raise FileError(f"{top!r} has {len(layers)} BatchNorms, and weights for {len(found)}")
-        for layer, each in zip(layers, found, strict=True):
+                continue
             has = [bool(layer.config.get(key, True)) for key in ("scale", "center")]
             if has != [array is not None for array in each.arrays[:2]]:
                 raise FileError(f"the gamma and beta of {each.name!r} do not fit its settings")
@@ -231,8 +265,7 @@ def _from_hdf5(source: Any, model: Any) -> list[Stored]:
 def _from_shard(path: Path, stem: str) -> list[Stored]:
     """Return the layers of which this shard has a part. A cut may fall within a layer."""
     shards = sorted(path.parent.glob(f"{glob.escape(stem)}_{'[0-9]' * 5}.weights.h5"))
-    places = beside.json_file(path.with_name(f"{stem}.weights.json")).get("weight_map", {})
-    listed = {n for each in places.values() for n in ([each] if isinstance(each, str) else each)}
+    listed = beside.listed_shards(beside.json_file(path.with_name(f"{stem}.weights.json")))
     is_whole = bool(listed) and listed <= {each.name for each in shards}
     with contextlib.ExitStack() as stack:
         files = {each: stack.enter_context(h5py.File(each, "r", locking=False)) for each in shards}
@@ -251,8 +284,14 @@ def _from_shard(path: Path, stem: str) -> list[Stored]:
         return found
 
 
-def read(path: Path, is_zip: bool) -> list[Stored]:
-    if not is_zip:
+def read(paths: Sequence[Path], config: Path | None) -> list[Stored]:
+    """Read one file or all of a model's shards. A model that is not zipped has a `config` beside."""
+    if len(paths) > 1 or config is not None:
+        model = {} if config is None else json_file(config, config.name)
+        with contextlib.ExitStack() as stack:
+            files = [stack.enter_context(h5py.File(each, "r", locking=False)) for each in paths]
+            return list(_by_class_and_order(_Weights(files), model))
+    if not zips.is_zip(path := paths[0]):
         shard = _SHARD.fullmatch(path.name)
         return _from_hdf5(path, {}) if shard is None else _from_shard(path, shard[1])
     with zipfile.ZipFile(path) as archive:

@@ -6,7 +6,7 @@ import os
 import re
 import struct
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,11 +16,10 @@ from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.checkpoints.formats import states
 from bnorm.checkpoints.formats.stored import (
     MOST_ARRAYS,
-    MOST_JSON,
     Budget,
     FileError,
     Stored,
-    parsed,
+    json_file,
 )
 from bnorm.definition.conventions import flag
 
@@ -123,8 +122,7 @@ def params_beside(symbol: Path) -> Path:
 
 def _graph(symbol: Path) -> Any:
     try:
-        with symbol.open("rb") as file:
-            graph = parsed(file.read(MOST_JSON + 1), f"its symbol file {symbol}")
+        graph = json_file(symbol, f"its symbol file {symbol}")
     except OSError as error:
         raise FileError(
             f"its settings are in a symbol file, and {symbol} cannot be read: {error.strerror}. "
@@ -135,12 +133,12 @@ def _graph(symbol: Path) -> Any:
     return graph
 
 
-def _variable(nodes: list[Any], index: int) -> str:
+def _variable(nodes: list[Any], index: int, outer: dict[int, str]) -> str:
     for _ in range(8):
         if nodes[index]["op"] not in _PASSES_ON:
             break
         index = nodes[index]["inputs"][0][0]
-    return nodes[index]["name"]
+    return outer.get(index, nodes[index]["name"])
 
 
 def _settings(node: dict[str, Any]) -> dict[str, Any]:
@@ -158,17 +156,25 @@ def _settings(node: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _norms(graph: Any) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    """Each node, with the names of its four arrays."""
+def _norms(
+    graph: Any, given: Sequence[str] = ()
+) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
+    """Yield each node's name and settings, with the names of its four arrays.
+
+    A subgraph that was fused for MKLDNN renames its variables. They are `given`, in their order.
+    """
     nodes = graph["nodes"]
+    variables = [index for index, node in enumerate(nodes) if node["op"] == "null"]
+    outer = dict(zip(variables, given, strict=True)) if len(variables) == len(given) else {}
     for node in nodes:
         for inner in node.get("subgraphs", ()):
-            yield from _norms(inner)
+            inputs = node["inputs"] if node["op"].startswith(("_sg_", "_CachedOp")) else ()
+            yield from _norms(inner, [_variable(nodes, index, outer) for index, *_ in inputs])
         if node["op"] in _OPERATORS:
-            names = [_variable(nodes, index) for index, *_ in node["inputs"][1:5]]
+            names = [_variable(nodes, index, outer) for index, *_ in node["inputs"][1:5]]
             if len(names) == 2:  # before 0.9
                 names += f"{node['name']}_moving_mean", f"{node['name']}_moving_var"
-            yield node, names
+            yield node["name"], _settings(node), [str(name) for name in names]
 
 
 def read(
@@ -181,12 +187,19 @@ def read(
         symbol = path.with_name(re.sub(r"-\d+$", "", path.stem) + "-symbol.json")
     keys = {re.sub("^(arg|aux):", "", name): name for name in names}
     found = {}
-    for node, wanted in _norms(_graph(symbol)):
+    try:
+        norms = list(_norms(_graph(symbol)))
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise FileError(
+            f"its symbol file {symbol} has a faulty node ({type(error).__name__}: {error}). Export "
+            "the symbol again"
+        ) from error
+    for node, settings, wanted in norms:
         if missing := [name for name in wanted if name not in keys]:
-            raise FileError(f"it lacks {missing[0]!r}, which {node['name']!r} of {symbol} needs")
+            raise FileError(f"it lacks {missing[0]!r}, which {node!r} of {symbol} needs")
         weight, bias, mean, var = (get(keys[name], budget) for name in wanted)
         convention = "gluon" if wanted[2].endswith("running_mean") else "mxnet"
-        layer = Stored(node["name"], convention, (weight, bias, mean, var), _settings(node))
+        layer = Stored(str(node), convention, (weight, bias, mean, var), settings)
         found[layer.name, *wanted] = layer  # a block that is called twice is one layer
     used = {key[-1] for key in found}
     if left := [n for n in keys if n.endswith(("moving_var", "running_var")) and n not in used]:

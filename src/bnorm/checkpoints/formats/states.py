@@ -1,14 +1,15 @@
 """Named arrays with no settings. LayerNorm has a gamma too, so a layer is known by its mean."""
 
 import contextlib
-import math
+import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.checkpoints.formats import beside
 from bnorm.checkpoints.formats.stored import Budget, FileError, Stored
 from bnorm.host import npz
@@ -16,12 +17,25 @@ from bnorm.host import npz
 # Gives an array by its name, once it has paid for it.
 Getter = Callable[[str, Budget], np.ndarray]
 
+
+class Group(NamedTuple):
+    """The arrays of one model, and by each layer's name the settings that the file holds."""
+
+    getters: dict[str, Getter]
+    settings: dict[str, dict[str, Any]]
+
+
+# It opens one file, and gives its groups by the way to each.
+Opener = Callable[[contextlib.ExitStack, Path], dict[str, Group]]
+
+_FLAX_MEAN = re.compile(r"(?>(|.*?[./])batch_stats([./]))(|.*[./])mean", re.DOTALL)
 _MEAN = re.compile(r"(|.*[._/])(running_mean|moving_mean)(:0)?", re.DOTALL)
 _VARIANCES = {"running_var": "gluon", "moving_var": "mxnet", "moving_variance": "keras"}
 _SHARDS = "If the file is one shard of several, put the others beside it"
 _ASSUMED = {
     "torch": ("eps", "momentum"),
     "gluon": ("eps", "momentum", "axis"),
+    "flax": ("eps", "momentum", "axis"),
     "keras": ("eps", "momentum", "axis"),
     "mxnet": ("eps", "momentum", "axis", "fix_gamma"),
 }
@@ -48,6 +62,30 @@ def _parameter(names: Collection[str], get: Getter, budget: Budget, prefix: str,
     return None
 
 
+def _of_flax(
+    names: Collection[str], get: Getter, budget: Budget, is_whole: bool
+) -> Iterator[Stored]:
+    """Linen keeps the parameters and the statistics in two trees, and NNX in one."""
+    with_parameters = {
+        m[0] for n in names if (m := re.match(r"(|.*?[./])params[./]", n, re.DOTALL))
+    }
+    for name in (each for each in names if each.endswith("mean")):
+        statistics = own = layer = name.removesuffix("mean")
+        if match := _FLAX_MEAN.fullmatch(name):
+            root, sign, path = match.groups()
+            own, layer = f"{root}params{sign}{path}", root + path
+            if f"{own}scale" not in names and f"{root}params{sign}" not in with_parameters:
+                raise FileError("it has Flax's batch_stats without params. Save the two together")
+        elif not (own[-1:] in ("/", ".") and f"{own}scale" in names and f"{own}bias" in names):
+            continue
+        wanted = f"{own}scale", f"{own}bias", name, f"{statistics}var"
+        if not is_whole and not all(each in names for each in wanted):
+            raise FileError(f"{layer[:-1]!r} lacks some of its arrays. {_SHARDS}")
+        if wanted[-1] in names:
+            arrays: Any = tuple(get(each, budget) if each in names else None for each in wanted)
+            yield Stored(layer[:-1], "flax", arrays, {}, _ASSUMED["flax"])
+
+
 def layers(
     names: Collection[str], get: Getter, budget: Budget, is_whole: bool = True
 ) -> Iterator[Stored]:
@@ -66,6 +104,11 @@ def layers(
             if (computed := _parameter(names, get, budget, prefix, role)) is not None:
                 found[role] = computed
         variance = next((role for role in _VARIANCES if role in found), None)
+        mean = found["running_mean" if "running_mean" in found else "moving_mean"]
+        # Models keep other running means too, as of a loss or of their inputs.
+        is_alone = is_whole and len(found) == 1
+        if mean.ndim == 0 or (variance is None and (is_alone or f"{prefix}running_std" in names)):
+            continue
         if variance is None:
             raise FileError(f"{prefix[:-1]!r} has a running mean and no variance. {_SHARDS}")
         is_torch = variance == "running_var" and not found.keys() & {"gamma", "beta"}
@@ -74,43 +117,66 @@ def layers(
         is_impossible = is_torch and weight is None and bias is not None
         if is_impossible or (not is_whole and (weight is None or bias is None)):
             raise FileError(f"{prefix[:-1]!r} lacks its weight or its bias. {_SHARDS}")
-        mean = found["running_mean" if "running_mean" in found else "moving_mean"]
         count = int(found["num_batches_tracked"].item()) if "num_batches_tracked" in found else 0
         arrays = weight, bias, mean, found[variance]
         yield Stored(prefix[:-1], convention, arrays, {}, _ASSUMED[convention], max(count, 0))
+    yield from _of_flax(names, get, budget, is_whole)
 
 
-def in_shards(
-    own: Mapping[str, Getter], others: list[dict[str, Getter]], is_whole: bool, budget: Budget
-) -> list[Stored]:
-    """Return the layers of which one file has a part, completed from the shards beside it."""
-    getters, owners = dict(own), {name.rpartition(".")[0] for name in own}
-    for other in others:
-        getters |= {n: get for n, get in other.items() if n.rpartition(".")[0] in owners}
-    return list(layers(getters, lambda name, paid: getters[name](name, paid), budget, is_whole))
+def _with_own_settings(layer: Stored, settings: dict[str, Any]) -> Stored:
+    settings = dict(settings)
+    convention = settings.pop("convention", layer.convention)
+    assumed = tuple(name for name in layer.assumed if name not in settings)
+    return layer._replace(convention=convention, settings=settings, assumed=assumed)
 
 
-def in_safetensors(path: Path) -> list[Stored]:
-    import safetensors
+def _owner(name: str) -> str:
+    """Return what the names of one layer's arrays have in common."""
+    return re.sub(r"(^|[./])(params|batch_stats)(?=[./])|[./][^./]*$", "", name)
 
+
+def read(opener: Opener, paths: Sequence[Path]) -> list[Stored]:
+    """Return the layers of all a model's shards, or those of which one file has a part.
+
+    A name begins with the way to its model only if several in the file have BatchNorms.
+    """
+    others, is_whole = beside.other_shards(paths[0]) if len(paths) == 1 else ([], True)
+    groups, budget, found = dict[str, Group](), Budget(), dict[str, list[Stored]]()
     with contextlib.ExitStack() as stack:
+        for path in paths:
+            for way, group in opener(stack, path).items():
+                if groups.setdefault(way, group) is not group:
+                    groups[way].getters.update(group.getters)
+        owners = {
+            (way, _owner(n)) for way, group in groups.items() if others for n in group.getters
+        }
+        for path in others:
+            for way, (getters, _) in opener(stack, path).items():
+                for name in (name for name in getters if (way, _owner(name)) in owners):
+                    groups[way].getters.setdefault(name, getters[name])
+        for way, (getters, settings) in groups.items():
+            get = functools.partial(_by_its_getter, getters)
+            for layer in layers(getters, get, budget, is_whole):
+                layer = _with_own_settings(layer, settings.get(layer.name, {}))
+                found.setdefault(way, []).append(layer)
+    named = [
+        layer._replace(name=(way + layer.name).rstrip(".")) if len(found) > 1 else layer
+        for way, each in found.items()
+        for layer in each
+    ]
+    return beside.with_settings(paths[0], named)
 
-        def opened(shard: Path) -> dict[str, Getter]:
-            file = stack.enter_context(safetensors.safe_open(shard, "numpy"))
 
-            def get(name: str, budget: Budget) -> np.ndarray:
-                budget.spend(math.prod(file.get_slice(name).get_shape()), name)
-                return np.array(file.get_tensor(name))
-
-            return dict.fromkeys(in_natural_order(file.keys()), get)
-
-        others, is_whole = beside.other_shards(path)
-        return in_shards(opened(path), list(map(opened, others)), is_whole, Budget())
+def _by_its_getter(getters: dict[str, Getter], name: str, budget: Budget) -> np.ndarray:
+    return getters[name](name, budget)
 
 
 def in_npz(archive: np.lib.npyio.NpzFile) -> tuple[Collection[str], Getter]:
     def get(name: str, budget: Budget) -> np.ndarray:
         budget.spend(npz.expanded_size(archive, name) // 2, name)
-        return archive[name]
+        # Some releases of NumPy search a list for `archive[name]`, which makes reading quadratic.
+        with archive.zip.open(f"{name}.npy") as file:  # type: ignore[union-attr]
+            values = np.lib.format.read_array(file, allow_pickle=False)
+        return values.view(dtype_named("bfloat16")) if values.dtype == "V2" else values
 
     return dict.fromkeys(archive.files), get

@@ -3,9 +3,12 @@
 import json
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from bnorm.host import placeholders
 
 MOST_VALUES = 1 << 25  # in all of a file's BatchNorms. ResNet-152's have 300,000
 MOST_JSON = 64 << 20
@@ -40,9 +43,10 @@ class Budget:
 
 
 def member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
-    if name not in archive.namelist():
-        raise FileError(f"the zip has no {name}")
-    info = archive.getinfo(name)
+    try:
+        info = archive.getinfo(name)
+    except KeyError:
+        raise FileError(f"the zip has no {name}") from None
     # The other methods expand without a bound on each step.
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise FileError(f"{name} is compressed by another method than deflate")
@@ -58,6 +62,13 @@ def parsed(contents: bytes | str, name: str) -> Any:
         raise FileError(f"{name} is nested too deeply") from None
     except ValueError as error:
         raise FileError(f"{name} is not valid JSON: {error}") from error
+
+
+def json_file(path: Path, name: str) -> Any:
+    if cause := placeholders.named(path):
+        raise FileError(f"{name} cannot be read: {cause}")
+    with path.open("rb") as file:
+        return parsed(file.read(MOST_JSON + 1), name)
 
 
 def json_member(archive: zipfile.ZipFile, name: str) -> Any:

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from bnorm.checkpoints.formats.stored import FileError
+from bnorm.checkpoints.formats.stored import FileError, member
 
+MAGIC = b"PK\x03\x04"
 _MOST_EXPANDED = 256 << 20  # or twenty times its compressed size
 _MOST_COPIED = 64 << 20
 
@@ -19,8 +20,10 @@ _MOST_COPIED = 64 << 20
 class _Window(io.RawIOBase):
     """`zipfile` goes back to a member's start for each seek, even if it is not compressed."""
 
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self._start, self._size = file, file.tell(), size
+    def __init__(self, file: IO[bytes], info: zipfile.ZipInfo) -> None:
+        file.seek(info.header_offset + 26)  # to the lengths of the name and the extra field
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        self._file, self._start, self._size = file, file.tell(), info.file_size
 
     def seek(self, offset: int, whence: int = 0) -> int:
         return (
@@ -48,14 +51,35 @@ def verify(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
             pass
 
 
+def is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+class Members:
+    """Parts of a zip's members. Each member is checked when it is first read."""
+
+    def __init__(self, file: IO[bytes], archive: zipfile.ZipFile) -> None:
+        self._file, self._archive, self._verified = file, archive, set[str]()
+        self.names = dict.fromkeys(archive.namelist())
+
+    def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
+        info = member(self._archive, name)
+        is_stored = info.compress_type == zipfile.ZIP_STORED
+        if name not in self._verified and (info.CRC or not is_stored):  # PyTorch can write none.
+            verify(self._archive, info)
+            self._verified.add(name)
+        with _Window(self._file, info) if is_stored else self._archive.open(info) as part:
+            part.seek(offset)
+            return part.read(size)
+
+
 @contextlib.contextmanager
 def seekable(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[Any]:
     verify(archive, info)
     if info.compress_type == zipfile.ZIP_STORED and info.file_size > _MOST_COPIED:
         with path.open("rb") as file:
-            file.seek(info.header_offset + 26)  # to the lengths of the name and the extra field
-            file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-            yield _Window(file, info.file_size)
+            yield _Window(file, info)
         return
     with tempfile.TemporaryFile() as copy, archive.open(info) as source:
         shutil.copyfileobj(source, copy)

@@ -27,11 +27,12 @@ _RECALIBRATE = "bnorm.torch.recalibrate(model, batches)"
 _RENORM = "bnorm.torch.configure(model, renorm=(3, 5))"
 # The causes, in the order in which they are tried.
 ADVICE = {
-    "small_batch": f"Train on with {_RENORM}. Or recalibrate on larger batches, and train on with "
-    "frozen=True. Across processes, use SyncBatchNorm",
+    "small_batch": f"Call {_RECALIBRATE} with larger batches, and train on after "
+    f"bnorm.torch.configure(model, frozen=True). Or train on after {_RENORM}. Across processes, "
+    "use SyncBatchNorm",
     "shared": "Give each call a BatchNorm of its own, as with copy.deepcopy(layer), and train on",
     "correlated": "Shuffle the data, as with DataLoader(data, shuffle=True), and train on. If you "
-    f"cannot, train on with {_RENORM}",
+    f"cannot, train on after {_RENORM}",
     "unsettled": f"Call {_RECALIBRATE}, or train for longer or with more momentum",
     "dropout": f"Call {_RECALIBRATE}, which measures with dropout off",
     "mismatch": "Check that the data is prepared as it was in training. If it is, or if the model "
