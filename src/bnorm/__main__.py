@@ -1,3 +1,3 @@
-from bnorm.cli import main
+from _bnorm_command import main
 
 main()

@@ -18,9 +18,7 @@ from bnorm.layer import BatchNorm
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _OLD_PYTORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # its magic number, pickled
-_MSGPACK = re.compile(
-    rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]", re.DOTALL
-)  # a map, and its first key
+_MSGPACK = re.compile(rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]", re.DOTALL)  # a map and a key
 _ONNX = (b"\x08", b"\x12", b"\x3a", b"\x42")  # the tags of the fields that a model may start with
 _EXTRAS = dict.fromkeys(("h5py", "safetensors", "msgpack"), "checkpoints") | {"onnx": "onnx"}
 # In a folder, the first of these that matches anything is the model.

@@ -36,13 +36,23 @@ def _row(name: str, layer: BatchNorm, assumed: list[str]) -> Row:
 
 
 def _print(rows: list[Row], assumptions: str | None) -> None:
+    # What every layer has in common is said once, which leaves the names room.
+    settings = [
+        {"eps": f"{r.eps:g}", "momentum": str(r.momentum), "axis": str(r.axis)}
+        | {"flags": ",".join(r.flags)}
+        for r in rows
+    ]
+    differing = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
     output.print_table(
-        ("layer", "health", "channels", "eps", "momentum", "axis", "flags"),
+        ("health", "channels", *differing, "layer"),
         (
-            (name, level, "x".join(map(str, shape)), f"{eps:g}", momentum, axis, ", ".join(flags))
-            for name, level, shape, _, eps, momentum, axis, flags, _, _ in rows
+            (row.health, "x".join(map(str, row.channels)), *map(own.get, differing), row.name)
+            for row, own in zip(rows, settings, strict=True)
         ),
     )
+    if common := [f"{k} {v}" for k, v in settings[0].items() if v and k not in differing]:
+        print()
+        output.say(f"Every layer has {', '.join(common)}.")
     # Each piece of advice is given once, under all that it answers.
     groups: dict[tuple[str, str], dict[str, list[str]]] = collections.defaultdict(dict)
     for row in rows:
@@ -52,17 +62,17 @@ def _print(rows: list[Row], assumptions: str | None) -> None:
         print()
         for what, names in groups[level, advice].items():
             which = "every layer" if len(names) == len(rows) > 1 else ", ".join(names)
-            print(output.as_text(f"{level}: {which}: {what}"))
-        print(f"  {advice}.")
+            output.say(f"{level}: {which}: {what}", later="    ")
+        output.say(f"{advice}.", "  ", "  ")
     counts = collections.Counter(row.health for row in rows)
     summary = ", ".join(f"{counts[level]} {level}" for level in health.LEVELS if counts[level])
     print(f"\nBatchNorms by their worst finding: {summary}.")
     if assumptions:
-        print(output.as_text(f"The file does not hold every setting. Assumed: {assumptions}."))
+        output.say(f"The file does not hold every setting. Assumed: {assumptions}.")
 
 
 def check(
-    file: Annotated[str, typer.Argument(help="A checkpoint that bnorm.read can open.")],
+    file: Annotated[str, typer.Argument(help="A checkpoint's file or folder.")],
     eps: Annotated[float | None, typer.Option(help="For a file that does not hold it.")] = None,
     symbol: Annotated[str | None, typer.Option(help="MXNet's JSON, if it lies elsewhere.")] = None,
     json: output.Json = False,
@@ -77,11 +87,11 @@ def check(
     if json:
         output.print_json({"layers": rows, "unresolved": checkpoint.unresolved})
     elif not (rows or checkpoint.unresolved):
-        print(f"{output.as_text(file)} has no BatchNorm.")
+        output.say(f"{file} has no BatchNorm.")
     else:
         if rows:
             _print(rows, reading.assumptions(checkpoint))
         for name, reason in checkpoint.unresolved.items():
-            print(output.as_text(f"{name} could not be checked: {reason}."))
+            output.say(f"{name} could not be checked: {reason}.")
     if rows and rows[0].health == health.ERROR:
         raise typer.Exit(1)

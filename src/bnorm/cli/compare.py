@@ -38,14 +38,23 @@ def _run(op: str, arrays: dict[str, Any], backend: str, options: dict[str, Any])
     return y, bnorm.backward(dy, saved).x if op == "train" else None
 
 
+def _dense(array: Any) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.toarray()
+
+
 def _arrays(given: problems.Input, op: str, residual: bool) -> dict[str, Any]:
     random = np.random.default_rng(0)
 
     def noise() -> np.ndarray:
         return problems.tensor(given.info, random.standard_normal(given.info.shape, np.float32))
 
-    x = noise() if given.file is None else problems.tensor(given.info, given.file)
-    saved = bnorm.forward(x, axis=given.axis, backend="reference")[1]
+    if given.info.sparse:
+        if given.info.dtype not in ("float32", "float64"):
+            raise BadValueError("SciPy's sparse matrices have no half types; use --dtype f32")
+        x = given.file.astype(given.info.dtype)
+    else:
+        x = noise() if given.file is None else problems.tensor(given.info, given.file)
+    saved = bnorm.forward(_dense(x), axis=given.axis, backend="reference")[1]
     kind = dtype_named("float64" if given.info.dtype == "float64" else "float32")
     weight, bias = (
         random.uniform(low, low + 1, saved.mean.shape).astype(kind) for low in (0.5, -0.5)
@@ -85,7 +94,7 @@ def _measure(given: problems.Input, op: str, problem: Problem) -> tuple[list[Row
         "activation": problem.activation,
     }
     arrays = _arrays(given, op, problem.residual)
-    wide = {name: a if a is None else a.astype(np.float64) for name, a in arrays.items()}
+    wide = {name: a if a is None else _dense(a).astype(np.float64) for name, a in arrays.items()}
     exact = _run(op, wide, "reference", options)
     del wide
 
@@ -136,7 +145,7 @@ def compare(
     with bnorm.config(threads=threads, autotune=False):
         described = given.call(
             "infer" if op == "infer" else "forward",
-            Options(eps=eps, activation=activation),
+            Options(eps=eps, activation=problems.activation_named(activation)),
             residual,
             False,
         ).problem
@@ -150,27 +159,35 @@ def compare(
     def cell(value: float | None, style: str, scale: float = 1) -> str:
         return "-" if value is None else format(value * scale, style)
 
-    print(title, end="\n\n")
+    ran = sorted((row for row in rows if row.seconds is not None), key=lambda row: row.seconds or 0)
+    seconds = {row.backend: row.seconds or 0.0 for row in ran}
+    output.say(f"{given.typed}: {output.verdict(seconds) if ran else 'no back end serves it'}.")
+    output.say(f"It is the {title}.")
+    print()
+    bars = output.bars(seconds) if ran else {}
     output.print_table(
-        ("back end", "y error", "dx error", "ms", "of a copy's speed"),
+        ("back end", "y error", "dx error", "of a copy", "ms", "time"),
         (
             (
                 r.backend,
                 cell(r.y_error, ".1e"),
                 cell(r.dx_error, ".1e"),
-                cell(r.seconds, ".3f", 1e3),
                 cell(r.of_copy, ".0%"),
+                cell(r.seconds, ".3f", 1e3),
+                bars[r.backend],
             )
-            for r in rows
-            if not r.reasons
+            for r in ran
         ),
     )
-    print(f"\nA plain copy of the same bytes takes {copy * 1e3:.3f} ms.")
+    print()
+    output.say(
+        f"A plain copy of the same bytes takes {copy * 1e3:.3f} ms, which is 100% of a copy's speed."
+    )
     if spoilt := [f"{row.nan_results:,} on {row.backend}" for row in rows if row.nan_results]:
-        print(
+        output.say(
             f"The results are NaN in some values of y: {', '.join(spoilt)}. "
             "A NaN or an infinity in x spoils its channel; the errors are those of the rest."
         )
     for row in rows:
         if row.reasons:
-            print(f"{row.backend} did not run: {'; '.join(row.reasons)}")
+            output.say(f"{row.backend} did not run: {'; '.join(row.reasons)}", later="  ")

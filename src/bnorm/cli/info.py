@@ -31,15 +31,20 @@ def info(json: output.Json = False) -> None:
     )
     threads = settings.current().threads or process.default_threads()
     if json:
-        facts = {"versions": versions, "cpu": process.processor(), "features": features}
+        basic = {"versions": versions, "cpu": process.processor(), "features": features}
         more = {"threads": threads, "cache_dir": str(settings.cache_dir()), "backends": backends}
-        output.print_json(facts | more)
+        output.print_json(basic | more)
         return
-    print("Versions ", ", ".join(f"{name} {version}" for name, version in versions.items()))
-    print("CPU      ", process.processor())
-    print("Features ", " ".join(features) or "none beyond the baseline")
-    print("Threads  ", f"{threads}, on {team.kind()}")
-    print("Cache    ", settings.cache_dir(), end="\n\n")
+    facts = {
+        "Versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "CPU": process.processor(),
+        "Features": " ".join(features) or "none beyond the baseline",
+        "Threads": f"{threads}, on {team.kind()}",
+        "Cache": settings.cache_dir(),
+    }
+    for name, fact in facts.items():
+        output.say(fact, f"{name:<10}", " " * 10)
+    print()
     output.print_table(
         ("back end", "available", "version", "notes"),
         (

@@ -1,5 +1,6 @@
 """`bnorm onnx`."""
 
+import collections
 import sys
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -8,6 +9,7 @@ import typer
 
 import bnorm
 from bnorm.cli import output, problems
+from bnorm.dispatch.decision import CHOSEN_BY
 from bnorm.errors import Error
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ class Row(NamedTuple):
     eps: float
     training: bool
     backend: str | None
+    chosen_by: str | None
     rejected: dict[str, list[str]]
     notes: list[str]
 
@@ -29,7 +32,6 @@ class Row(NamedTuple):
 def _row(node: "Node", device: str) -> Row:
     layer, meaning = node.layer, node.meaning
     notes = [node.unresolved] if node.unresolved else []
-    channels = layer.running_var.shape if layer else (1,)
     if layer is not None:
         var = layer.running_var
         for fault, bad in (("negative", var < 0), ("non-finite", ~np.isfinite(var))):
@@ -39,24 +41,13 @@ def _row(node: "Node", device: str) -> Row:
                 )
     if node.shape is None or node.dtype is None:
         notes.append("the input is not described; judged as one float32 sample")
-    # A dimension that is not fixed counts as 1.
-    shape = [n if isinstance(n, int) else 1 for n in node.shape or (1, *channels)]
-    shape = [*shape, 1] if len(shape) == 1 else shape
     try:
-        decision = bnorm.explain(
-            shape,
-            True,
-            True,
-            op="forward" if meaning.training else "infer",
-            axis=tuple(range(1, 1 + len(channels))),
-            eps=meaning.eps,
-            dtype=node.dtype,
-            device=device,
-        )
-        verdict = decision.backend, decision.rejected
+        given, op = problems.of_node(node, device), "forward" if meaning.training else "infer"
+        decision = bnorm.explain(given.info, True, True, op=op, axis=given.axis, eps=meaning.eps)
+        verdict = decision.backend, decision.chosen_by, decision.rejected
     except Error as error:
         notes.append(str(error))
-        verdict = None, {}
+        verdict = None, None, {}
     return Row(
         node.name,
         node.output,
@@ -67,6 +58,42 @@ def _row(node: "Node", device: str) -> Row:
         *verdict,
         notes,
     )
+
+
+def _count(rows: list[Row]) -> str:
+    return "1 node" if len(rows) == 1 else f"{len(rows)} nodes"
+
+
+def _print_nodes(rows: list[Row]) -> None:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[row.backend, row.chosen_by, row.dtype, row.eps, row.training].append(row)
+    for (backend, chosen_by, dtype, eps, training), members in groups.items():
+        kind = f"{dtype or 'unknown type'}, eps {eps:g}, {'training' if training else 'inference'}"
+        verdict = f"{backend}, {CHOSEN_BY[chosen_by]}" if chosen_by else "no back end"
+        output.say(f"{_count(members)} ({kind}): {verdict}.", later="  ")
+        shapes = ["x".join(map(output.as_text, row.shape or "?")) for row in members]
+        room = max(map(len, shapes))
+        for shape, row in zip(shapes, members, strict=True):
+            print(f"  {shape:<{room}}  {output.as_text(row.name)}")
+            for note in row.notes:
+                output.say(f"{note}.", "    note: ", "      ")
+        print()
+
+
+def _print_reasons(rows: list[Row]) -> None:
+    """Each reason stands once, with the back ends and the number of nodes that it holds for."""
+    nodes = collections.defaultdict[str, dict[int, Row]](dict)
+    backends = collections.defaultdict[str, dict[str, None]](dict)
+    for row in rows:
+        for backend, reasons in row.rejected.items():
+            for reason in reasons:
+                nodes[reason][id(row)], backends[reason][backend] = row, None
+    if nodes:
+        print("Why no other back end:")
+    for reason, members in nodes.items():
+        scope = "" if len(members) == len(rows) else f", for {_count([*members.values()])}"
+        output.say(f"not {' or '.join(backends[reason])}{scope}: {reason}", "  ", "    ")
 
 
 def onnx(
@@ -81,53 +108,28 @@ def onnx(
     json: output.Json = False,
 ) -> None:
     """List a model's BatchNormalization nodes, with the back end that each would get."""
-    try:
-        from bnorm.onnx import importer, repairs
-    except ModuleNotFoundError as error:
-        raise Error(str(error)) from error
     if fix_gamma and target is None:
         raise Error("--fix-gamma writes a new model; name its file with --output")
     with bnorm.config(autotune=False):
         is_prediction = bnorm.explain((0, 1), device=device).prediction
-        rows = [_row(node, device) for node in importer.nodes(model)]
+        rows = [_row(node, device) for node in problems.onnx_nodes(model)]
     if target is not None:
+        from bnorm.onnx import repairs
+
         repairs.write(model, fix_gamma or (), target)
-        print(f"Wrote {output.as_text(target)}", file=sys.stderr)
+        print(output.wrapped(f"Wrote {target}", stream=sys.stderr), file=sys.stderr)
     if json:
         output.print_json({"prediction": is_prediction, "nodes": rows})
         return
     if not rows:
-        print(f"{model} has no BatchNormalization node.")
+        output.say(f"{model} has no BatchNormalization node.")
         return
     if is_prediction:
         print("This is a prediction: it assumes that cuDNN and Triton are installed.\n")
-
-    # What is said against a back end for every node is said once, below the table.
-    common = {
-        name: why
-        for name, why in rows[0].rejected.items()
-        if all(r.rejected.get(name) == why for r in rows)
-    }
-
-    def against(rejected: dict[str, list[str]]) -> list[str]:
-        return [f"not {name}: {'; '.join(reasons)}" for name, reasons in rejected.items()]
-
-    output.print_table(
-        ("node", "shape", "dtype", "eps", "mode", "back end", "notes"),
-        (
-            (
-                row.name,
-                "x".join(map(str, row.shape or "?")),
-                row.dtype or "?",
-                f"{row.eps:g}",
-                "training" if row.training else "inference",
-                row.backend or "none",
-                ". ".join(
-                    row.notes + against({k: v for k, v in row.rejected.items() if k not in common})
-                ),
-            )
-            for row in rows
-        ),
+    _print_nodes(rows)
+    _print_reasons(rows)
+    print()
+    output.say(
+        "The choice applies where bnorm runs the node, as in bnorm.onnx.Evaluator. Other runtimes "
+        "use their own code."
     )
-    if common:
-        print("\nFor every node:", *map(output.as_text, against(common)), sep="\n  ")

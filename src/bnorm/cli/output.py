@@ -1,20 +1,24 @@
-"""Tables for people and JSON for programs."""
+"""Lines and tables for people, and JSON for programs."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, TextIO
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from bnorm.host.text import as_text
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+_BAR = 20
+# A bar ends at so many times the shortest, so that one very slow back end does not flatten all.
+_LONGEST_BAR = 5
 
 
 def _plain(value: Any) -> Any:
@@ -36,12 +40,44 @@ def print_json(value: object) -> None:
     print(json.dumps(_plain(value), indent=2))
 
 
+def width(stream: TextIO | None = None) -> int:
+    """A pipe has no width, and a sentence that stays on one line can be searched."""
+    has_width = (stream or sys.stdout).isatty() or "COLUMNS" in os.environ
+    return max(shutil.get_terminal_size().columns, 40) if has_width else sys.maxsize
+
+
+def wrapped(text: object, first: str = "", later: str = "", stream: TextIO | None = None) -> str:
+    """Return the text in lines that fit, after these indents. No word or name is ever broken."""
+    options: dict[str, Any] = {"initial_indent": first, "subsequent_indent": later}
+    options |= {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(as_text(text), width(stream), **options) or first.rstrip()
+
+
+def say(text: object, first: str = "", later: str = "") -> None:
+    print(wrapped(text, first, later))
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("" if cell is None else as_text(cell)) for cell in row))
-    console = Console()
-    # A pipe has no width, and a row that stays on one line can be searched.
-    (console if console.is_terminal else Console(width=1000)).print(table)
+    """The last column takes the room that is left, and goes on below itself."""
+    cells = [[as_text("" if cell is None else cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
+    for *fixed, last in cells:
+        start = "".join(cell.ljust(room) for cell, room in zip(fixed, widths, strict=False))
+        say(last, start, " " * len(start))
+
+
+def bars(seconds: Mapping[str, float]) -> dict[str, str]:
+    longest = min(max(seconds.values()), _LONGEST_BAR * min(seconds.values())) or 1.0
+    return {
+        name: "#" * max(round(_BAR * min(taken / longest, 1)), 1) + ">" * (taken > longest)
+        for name, taken in seconds.items()
+    }
+
+
+def verdict(seconds: Mapping[str, float]) -> str:
+    """Name the fastest back end, and its margin over the next."""
+    winner, *others = sorted(seconds, key=seconds.__getitem__)
+    if not others:
+        return f"{winner} is the only back end that serves it"
+    margin = seconds[others[0]] / (seconds[winner] or 1e-12)
+    return f"{winner} wins, {margin:.2f}x as fast as {others[0]}"

@@ -1,9 +1,8 @@
-"""A problem as the command line gives it: a shape with options, or a `.npy` file."""
+"""A problem as the command line gives it: a shape with options, a file, or an ONNX node."""
 
 import math
-import os
 import re
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -12,19 +11,24 @@ from bnorm import inspection
 from bnorm.arrays import NUMPY, Info
 from bnorm.arrays.base import ITEMSIZES, Form
 from bnorm.arrays.numpy_arrays import dtype_name, dtype_named
+from bnorm.cli import files
 from bnorm.definition.activations import TABLE
 from bnorm.definition.description import Call
 from bnorm.definition.layout import dense_strides
 from bnorm.definition.operands import Inputs, Options
 from bnorm.definition.problem import Problem
 from bnorm.dispatch.trial import Trial
-from bnorm.errors import BadTypeError, BadValueError
+from bnorm.errors import BadTypeError, BadValueError, Error
 from bnorm.host import process
+
+if TYPE_CHECKING:
+    from bnorm.onnx.importer import Node
 
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="PROBLEM", help="A shape as NxCxHxW, such as 32x64x56x56, or a .npy file."
+        metavar="PROBLEM",
+        help="A shape as NxCxHxW, such as 32x64x56x56, a .npy file or a sparse .npz file.",
     ),
 ]
 Dtype = Annotated[
@@ -52,7 +56,8 @@ _SHAPE = re.compile(r"(?:torch\.Size\()?[(\[]?\s*+\d++(\s*+[x×X*,]?\s*+\d++)*+[
 class Input(NamedTuple):
     info: Info
     axis: int | tuple[int, ...]
-    file: np.ndarray | None
+    file: Any  # This is the array or the sparse matrix, if a file was given.
+    typed: str  # This is the problem as the user wrote it.
 
     def call(self, op: str, options: Options, residual: bool, frozen: bool) -> Call:
         stored = True if frozen else None
@@ -69,31 +74,6 @@ class Input(NamedTuple):
                 f"the shape {self.info.shape} needs about {needed / 1e9:,.1f} GB of memory "
                 f"with its float64 check, and {free / 1e9:,.1f} GB is free; try a smaller one"
             )
-
-
-def _open(path: str) -> np.ndarray:
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise BadValueError(f"{path} is not a regular file")
-        with open(path, "rb") as file:
-            if file.read(6) != np.lib.format.MAGIC_PREFIX:
-                raise BadValueError(f"{path} is not a .npy file; write one with numpy.save")
-        # Mapped, so that its size is known before it is read and nothing is ever unpickled.
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
-    except FileNotFoundError:
-        raise BadValueError(f"{path} is neither a file nor a shape such as 32x64x56x56") from None
-    except OSError as error:
-        raise BadValueError(f"cannot read {path}: {error.strerror or error}") from error
-    except BadValueError:
-        raise
-    except Exception as error:  # NumPy's header parser lets several kinds through
-        if "Python objects" in str(error):
-            raise BadValueError(
-                f"{path} holds pickled objects; save a plain float array"
-            ) from error
-        raise BadValueError(
-            f"{path} is truncated or damaged: {str(error).partition(chr(10))[0]}"
-        ) from error
 
 
 def _axis(text: str | None, default: int) -> int | tuple[int, ...]:
@@ -126,9 +106,11 @@ def read(
                 "thousands, and one kind of sign between them, as in 1024x16"
             )
         shape = tuple(map(int, re.findall(r"\d+", source)))
-        return Input(inspection.described(shape, dtype, layout, device), _axis(axis, 1), None)
+        return Input(
+            inspection.described(shape, dtype, layout, device), _axis(axis, 1), None, source.strip()
+        )
 
-    file = _open(source)
+    file = files.load(source)
     if file.dtype.kind not in "fiub" and not (
         file.dtype == "V2" and dtype and dtype_name(dtype) == "bfloat16"
     ):
@@ -141,13 +123,41 @@ def read(
     if dtype is None and file.dtype.name not in ITEMSIZES:
         raise BadTypeError(f"{source} has dtype {file.dtype}; add --dtype f32 to convert it")
     info = inspection.described(file.shape, dtype or file.dtype.name, None, device)
-    if not file.flags.c_contiguous:
+    if not isinstance(file, np.ndarray):
+        info = info._replace(strides=(0,) * file.ndim, sparse=True)
+    elif not file.flags.c_contiguous:
         info = info._replace(strides=dense_strides(file.shape, range(file.ndim)[::-1]))
-    return Input(info, _axis(axis, -1 if inspection.is_channels_last(layout) else 1), file)
+    axes = _axis(axis, -1 if inspection.is_channels_last(layout) else 1)
+    return Input(info, axes, file, f"{source} ({'x'.join(map(str, file.shape))})")
+
+
+def activation_named(text: str | None) -> str | None:
+    """Take a name as any framework spells it, such as LeakyReLU, and None for no activation."""
+    names: dict[str, str | None] = {name.replace("_", ""): name for name in TABLE}
+    names |= {"swish": "silu", "none": None, "identity": None, "": None}
+    return names.get(re.sub(r"[\s_-]", "", (text or "").lower()), text)
+
+
+def onnx_nodes(path: str) -> list["Node"]:
+    try:
+        from bnorm.onnx import importer
+    except ModuleNotFoundError as error:
+        raise Error(str(error)) from error
+    return importer.nodes(path)
+
+
+def of_node(node: "Node", device: str = "cpu") -> Input:
+    """A dimension that is not fixed counts as 1, and an input with no type as float32."""
+    channels = node.layer.running_var.shape if node.layer else (1,)
+    shape = [n if isinstance(n, int) else 1 for n in node.shape or (1, *channels)]
+    shape = [*shape, 1] if len(shape) == 1 else shape
+    info, axes = inspection.described(shape, node.dtype, None, device), range(1, 1 + len(channels))
+    return Input(info, tuple(axes), None, "x".join(map(str, shape)))
 
 
 def tensor(info: Info, values: np.ndarray) -> np.ndarray:
-    """The values in an array of the described form."""
-    array = NUMPY.allocator(Form(info.shape, info.strides, info.dtype), "cpu")(None)
+    """Return the values in a dense array of the described form."""
+    strides = dense_strides(info.shape, range(len(info.shape))) if info.sparse else info.strides
+    array = NUMPY.allocator(Form(info.shape, strides, info.dtype), "cpu")(None)
     NUMPY.copy(array, values)
     return np.asarray(array)

@@ -1,6 +1,5 @@
 """`bnorm warm`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -10,8 +9,8 @@ from bnorm.arrays.base import ITEMSIZES
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend.native import processor
 from bnorm.call import ahead
+from bnorm.cli import output
 from bnorm.errors import BadValueError, Error
-from bnorm.host.text import as_text
 
 
 def warm(
@@ -32,7 +31,7 @@ def warm(
     if fault := compiler.why_not_stored():
         raise Error(f"kernels cannot be kept in {folder}: {fault}. Set BNORM_CACHE_DIR elsewhere")
     ahead.usual(dtypes)
-    print(f"The kernels for {' and '.join(dtypes)} are in {as_text(os.fspath(folder))}.")
-    print(
+    output.say(f"The kernels for {' and '.join(dtypes)} are in {folder}.")
+    output.say(
         f"They serve this kind of processor ({processor.target().cpu}); another compiles its own."
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from bnorm.dispatch.store import Timing
 
-_CHOSEN = {
+CHOSEN_BY = {
     "argument": "named by backend=",
     "config": "preferred by config()",
     "variable": "preferred by BNORM_PREFER",
@@ -29,7 +29,7 @@ class Decision:
 
     @property
     def _why(self) -> str:
-        return _CHOSEN.get(self.chosen_by or "", "")
+        return CHOSEN_BY.get(self.chosen_by or "", "")
 
     def __str__(self) -> str:
         return self.as_text(100)

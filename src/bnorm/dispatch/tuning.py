@@ -30,7 +30,7 @@ def is_tunable(problem: Problem) -> bool:
     return is_served and is_plain and problem.size > 0
 
 
-def _key(problem: Problem, library: Library, of_module: bool = False) -> str:
+def key(problem: Problem, library: Library, of_module: bool = False) -> str:
     versions = {
         name: health.loaded(name).version
         for name in registry.ORDER
@@ -38,29 +38,29 @@ def _key(problem: Problem, library: Library, of_module: bool = False) -> str:
         and not eligibility.switches(name, None)
     }
     fields = ("outer", "channels", "inner", "dtype", "residual", "frozen", "threads")
-    key = {name: getattr(problem, name) for name in fields}
-    key["activation"] = problem.activation_name
-    key.update(op="infer" if problem.op == "infer" else "train", versions=versions)
+    parts = {name: getattr(problem, name) for name in fields}
+    parts["activation"] = problem.activation_name
+    parts.update(op="infer" if problem.op == "infer" else "train", versions=versions)
     if of_module:
-        key["module"] = True
-    return json.dumps({**key, "hardware": library.hardware(problem.device)}, sort_keys=True)
+        parts["module"] = True
+    return json.dumps({**parts, "hardware": library.hardware(problem.device)}, sort_keys=True)
 
 
 def stored(problem: Problem, library: Library, of_module: bool = False) -> tuple[Timing, ...]:
     """The stored timings, fastest first: of the kernels, or of a module and PyTorch's own."""
     if not is_tunable(problem) or not (known := store.known()):
         return ()
-    return known.get(_key(problem, library, of_module), ())
+    return known.get(key(problem, library, of_module), ())
 
 
 def keep_module_timings(problem: Problem, library: Library, timings: Iterable[Timing]) -> None:
     ranked = sorted(timings, key=lambda t: math.inf if t.seconds is None else t.seconds)
-    store.add(_key(problem, library, of_module=True), tuple(ranked))
+    store.add(key(problem, library, of_module=True), tuple(ranked))
     cache.clear()
 
 
 def has_module_timings() -> bool:
-    return any('"module": true' in key for key in store.known())
+    return any('"module": true' in each for each in store.known())
 
 
 def kernels_won(problem: Problem, library: Library) -> bool:
@@ -125,6 +125,6 @@ def measure(
     finish = functools.partial(library.synchronize, problem.device)
     medians = interleaved_medians(sides, ROUNDS, finish, after_round)
     timed = [Timing(*side, medians[side]) for side in sorted(medians, key=medians.__getitem__)]
-    written = store.add(_key(problem, library), (*timed, *rejected))
+    written = store.add(key(problem, library), (*timed, *rejected))
     cache.clear()
     return written

@@ -75,7 +75,7 @@ class _Weights:
             found = list[str]()
             file.visit(found.append)
             for path in found:
-                # Keras 2 on Windows writes backslashes, and TensorFlow 2.13 another word for layers.
+                # On Windows Keras writes backslashes, and TF 2.13 another word for layers.
                 usual = path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
                 self.paths.setdefault(usual, (file, path))
 
@@ -285,7 +285,7 @@ def _from_shard(path: Path, stem: str) -> list[Stored]:
 
 
 def read(paths: Sequence[Path], config: Path | None) -> list[Stored]:
-    """Read one file or all of a model's shards. A model that is not zipped has a `config` beside."""
+    """Read one file or all of a model's shards. A model that is not zipped has a `config`."""
     if len(paths) > 1 or config is not None:
         model = {} if config is None else json_file(config, config.name)
         with contextlib.ExitStack() as stack:
