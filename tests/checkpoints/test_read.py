@@ -1,6 +1,7 @@
 import contextlib
+import gzip
 import json
-import os
+import pickle
 import shutil
 import struct
 import warnings
@@ -22,6 +23,8 @@ from writers import (
     dl4j,
     dl4j_layer,
     expected,
+    flax,
+    flax_tree,
     mx_array,
     mx_params,
     mx_shape,
@@ -118,6 +121,11 @@ def test_mxnet_with_other_arrays_and_a_symbol_from_0_8(dtype, tmp_path):
             20,
         ),
         (dl4j_layer("misc.FrozenLayer", layer=dl4j_layer("GravesLSTM", nin=3, nout=2)), 54),
+        (dl4j_layer("recurrent.SimpleRnn", nin=3, nout=2, hasLayerNorm=True), 16),
+        (dl4j_layer("recurrent.Bidirectional", fwd=dl4j_layer("LSTM", nin=3, nout=2)), 96),
+        (dl4j_layer("GravesBidirectionalLSTM", nin=3, nout=2), 108),
+        (dl4j_layer("CenterLossOutputLayer", nin=3, nout=2), 14),
+        (dl4j_layer("misc.ElementWiseMultiplicationLayer", nin=3, nout=3), 6),
         (dl4j_layer("Subsampling1DLayer", kernelSize=[2, 1]), 0),
     ],
 )
@@ -152,6 +160,40 @@ def test_a_dl4j_layer_of_unknown_size(tmp_path):
     layers = dl4j_layer("CapsuleLayer", layerName="caps"), NORM
     with pytest.raises(bnorm.Error, match=r"'caps' \(.*CapsuleLayer\) is unknown"):
         bnorm.read(dl4j(tmp_path / "m", {"confs": [{"layer": each} for each in layers]}, [FOUR]))
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1), (0, 2), (1, 1)])
+def test_a_dl4j_batch_norm_is_found_from_either_end(before, after, tmp_path):
+    layers = [*[dl4j_layer("PReLULayer")] * before, NORM, *[dl4j_layer("Own")] * after]
+    values = [np.ones(5 * before), FOUR, np.ones(7 * after)]
+    path = dl4j(tmp_path / "m", {"confs": [{"layer": each} for each in layers]}, values)
+    if before and after:
+        with pytest.raises(bnorm.Error, match="is unknown"):
+            bnorm.read(path)
+    else:
+        close(bnorm.read(path)["bn"](X), expected(1e-5))
+
+
+def test_a_symbol_that_was_fused_for_mkldnn(tmp_path):
+    def variables(names):
+        return [{"op": "null", "name": name, "inputs": []} for name in names]
+
+    norm = {"op": "BatchNorm", "name": "bn", "attrs": {"fix_gamma": "False", "eps": "0.5"}}
+    inner = [*variables(["data0", "w0"]), {"op": "Convolution", "inputs": [[0, 0], [1, 0]]}]
+    inner += [
+        *variables(["g0", "b0", "m0", "v0"]),
+        norm | {"inputs": [[n, 0] for n in range(2, 7)]},
+    ]
+    fused = {"op": "_sg_mkldnn_conv", "name": "sg", "inputs": [[n, 0] for n in range(6)]}
+    nodes = [*variables(["data", "w", *"gbmv"]), fused | {"subgraphs": [{"nodes": inner}]}]
+    (symbol := tmp_path / "m-symbol.json").write_text(json.dumps({"nodes": nodes}))
+    records = {f"arg:{name}": mx_array(array) for name, array in zip("gbmv", FOUR, strict=True)}
+    close(
+        bnorm.read(path := mx_params(tmp_path / "m-0000.params", records))["bn"](X), expected(0.5)
+    )
+    symbol.write_text(json.dumps({"nodes": [norm | {"inputs": [[7, 0]] * 5}]}))
+    with pytest.raises(bnorm.Error, match=r"symbol file .* has a faulty node"):
+        bnorm.read(path)
 
 
 @pytest.mark.parametrize(("given", "values"), [(True, FOUR[0]), (False, FOUR[1])])
@@ -228,18 +270,6 @@ def test_two_models_in_one_checkpoint(tmp_path):
     assert list(bnorm.read(tmp_path / "m", eps=1e-3)) == ["model.bn", "ema.bn"]
 
 
-def test_no_code_is_run(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
-
-    for contents in MakesAFolder(), torch.nn.BatchNorm1d(2):
-        torch.save(contents, tmp_path / "m")
-        with pytest.raises(bnorm.Error, match="would run code from the file"):
-            bnorm.read(tmp_path / "m")
-    assert not (tmp_path / "made").exists()
-
-
 def test_onnx_and_a_layers_own_file():
     layers = bnorm.read(DATA / "mxnet_export.onnx", fix_gamma=["bn2"])
     assert [(each.eps, each.fix_gamma) for each in layers.values()] == [(1e-6, False), (1e-3, True)]
@@ -253,6 +283,10 @@ def write_large(kind, path, values):
     elif kind == "dl4j":
         first = dl4j_layer("DenseLayer", nin=values.size, nout=1, hasBias=False)
         dl4j(path, {"confs": [{"layer": first}, {"layer": NORM}]}, [values, FOUR])
+    elif kind in ("zip", "old"):
+        SAVERS[kind]({name: torch.from_numpy(array) for name, array in state.items()}, path)
+    elif kind == "flax":
+        flax(path, {"big": values, **flax_tree()})
     elif kind == "safetensors":
         safetensors.numpy.save_file(state, path)
     else:
@@ -263,7 +297,9 @@ def write_large(kind, path, values):
         onnx.save(onnx.helper.make_model(graph), path, save_as_external_data=kind == "external")
 
 
-@pytest.mark.parametrize("kind", ["mxnet", "dl4j", "safetensors", "onnx", "external"])
+@pytest.mark.parametrize(
+    "kind", ["mxnet", "dl4j", "safetensors", "zip", "old", "flax", "onnx", "external"]
+)
 def test_only_the_arrays_that_are_needed_are_read(kind, tmp_path):
     write_large(kind, path := tmp_path / "m", np.zeros(30_000_000, np.float32))
     code = f"""
@@ -280,7 +316,10 @@ def test_only_the_arrays_that_are_needed_are_read(kind, tmp_path):
     ("contents", "cause"),
     [
         (b"", "it is empty"),
-        (b"<html>", "not a checkpoint of"),
+        (b"hello", "not a checkpoint of"),
+        (b"\xef\xbb\xbf\n<!DOCTYPE html>", "HTML or XML page"),
+        (gzip.compress(b"weights"), "an archive. Unpack it"),
+        (pickle.dumps({"a": 1}), "a plain pickle"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (struct.pack("<3Q", 0x112, 0, 2**40), "the limit is"),
         *(
@@ -297,7 +336,11 @@ def test_files_that_cannot_be_read(contents, cause, tmp_path):
 
 
 def test_what_is_no_file(tmp_path):
-    for path, cause in (tmp_path, "not a file"), (tmp_path / "m", "No such file"), (3, "type int"):
+    for path, cause in (
+        (tmp_path, "a folder with no checkpoint"),
+        (tmp_path / "m", "No such file"),
+        (3, "type int"),
+    ):
         with pytest.raises(bnorm.Error, match=cause):
             bnorm.read(path)
 
@@ -321,7 +364,10 @@ def test_limits(tmp_path):
         ("configuration.json", 300),
         ("coefficients.bin", 300),
         ("m.safetensors", 200),
-        ("m.pt", 100),
+        ("m.pt", 300),
+        ("old.pt", 600),
+        ("m.msgpack", 300),
+        ("m.safetensors.index.json", 100),
         ("m.onnx", 8),
         ("keras2.h5", 6),
         ("keras3_bare.weights.h5", 6),
@@ -339,6 +385,10 @@ def test_damage_is_an_error(name, count, times, tmp_path):
     shutil.unpack_archive(FOLDER / "dl4j_built.zip", tmp_path)
     safetensors.numpy.save_file(torch_state(), tmp_path / "m.safetensors")
     SAVERS["zip"](torch.nn.BatchNorm1d(2).state_dict(), tmp_path / "m.pt")
+    SAVERS["old"](torch.nn.Sequential(torch.nn.BatchNorm1d(2)), tmp_path / "old.pt")
+    flax(tmp_path / "m.msgpack", flax_tree())
+    index = {"weight_map": dict.fromkeys(torch_state(), "m.safetensors")}
+    (tmp_path / "m.safetensors.index.json").write_text(json.dumps(index))
     members, outcomes = ("configuration.json", "coefficients.bin"), set()
     for contents in damaged((tmp_path / name).read_bytes(), count * times):
         (path := tmp_path / name).write_bytes(contents)

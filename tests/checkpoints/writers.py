@@ -4,6 +4,7 @@ import json
 import struct
 import zipfile
 
+import msgpack
 import numpy as np
 from support import DATA
 
@@ -57,3 +58,17 @@ def dl4j_layer(kind, **settings):
 def torch_state(prefix="bn."):
     names = "weight", "bias", "running_mean", "running_var"
     return {prefix + name: values.copy() for name, values in zip(names, FOUR, strict=True)}
+
+
+def flax_tree(name="bn"):
+    scale, bias, mean, var = FOUR
+    statistics = {name: {"mean": mean, "var": var}}
+    return {"params": {name: {"scale": scale, "bias": bias}}, "batch_stats": statistics}
+
+
+def flax(path, tree):
+    def extension(array):
+        return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
+
+    path.write_bytes(msgpack.packb(tree, default=extension))
+    return path

@@ -1,8 +1,12 @@
 import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
+import onnx
 import pytest
+import scipy.sparse
 from oracle import BF16
 from support import FUZZED, command, damaged
 
@@ -41,7 +45,14 @@ def test_compare_a_shape():
     text = command("compare", "8x16x4x4", "--dtype", "bf16", "--layout", "nhwc").stdout
     assert all(
         words in text
-        for words in ("bfloat16", "native", "y error", "plain copy", "sparse did not run")
+        for words in (
+            "bfloat16",
+            "native",
+            "8x16x4x4: native wins",
+            "####",
+            "plain copy",
+            "sparse did not run",
+        )
     )
 
 
@@ -148,3 +159,77 @@ def test_a_separator_of_thousands_is_refused(shape):
 @pytest.mark.parametrize("shape", ["8,128,100", "8 128 100", "(8, 128, 100)", "8x128 x 100"])
 def test_other_separators(shape):
     assert problems.read(shape, None, None, None).info.shape == (8, 128, 100)
+
+
+def test_the_version_and_a_misspelt_name():
+    result = command("--version", BNORM_THREADS="2")
+    assert result.stdout == f"bnorm {bnorm.__version__}"
+    assert result.stderr.endswith("BNORM_THREADS. Did you mean BNORM_NUM_THREADS?")
+
+
+def test_words_as_people_write_them():
+    result = as_json(
+        "explain", "8x4", "--dtype", "half", "--activation", "LeakyReLU", "--op", "train"
+    )
+    assert "float16" in result["problem"]
+    assert "leaky_relu" in result["backward"]["problem"]
+    assert problems.activation_named("None") is None
+
+
+def test_a_sparse_matrix(tmp_path):
+    scipy.sparse.save_npz(path := tmp_path / "x.npz", scipy.sparse.random(40, 6, 0.2, "csr"))
+    assert as_json("explain", path)["backend"] == "sparse"
+    assert [each["backend"] for each in as_json("tune", path)] == ["sparse"] * 2
+    rows = {row["backend"]: row for row in as_json("compare", path, "--residual")["backends"]}
+    assert rows["sparse"]["dx_error"] < 1e-12
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_sparse_matrix(tmp_path):
+    matrix = {"format": b"csr", "shape": [2, 3], "data": [1.0], "indptr": [0, 1, 1]}
+    np.savez(path := tmp_path / "x.npz", **matrix, indices=[99])
+    with pytest.raises(bnorm.Error, match="damaged"):
+        problems.read(str(path), None, None, None)
+    np.savez(path, **matrix, indices=[2])
+    outcomes = set()
+    for contents in damaged(path.read_bytes(), 300):
+        path.write_bytes(contents)
+        try:
+            outcomes.add(problems.read(str(path), None, None, None).info.shape)
+        except bnorm.Error:
+            outcomes.add(None)
+    assert outcomes == {(2, 3), None}
+
+
+def test_tuning_a_model_and_showing_its_nodes(tmp_path, own_cache):
+    long = "/features/denseblock{}/denselayer12/norm1/BatchNormalization"
+    vector = onnx.numpy_helper.from_array(np.ones(4, np.float32), "v")
+    nodes = [
+        onnx.helper.make_node("BatchNormalization", [x, *"vvvv"], [f"y{n}"], long.format(n))
+        for n, x in enumerate("aab")
+    ]
+    inputs = [onnx.helper.make_tensor_value_info(x, 1, ["N", 4, n]) for n, x in enumerate("ab", 5)]
+    graph = onnx.helper.make_graph(nodes, "g", inputs, [], [vector])
+    onnx.save(onnx.helper.make_model(graph), path := tmp_path / "m.onnx")
+    tuned = command("tune", path, **own_cache).stdout
+    assert [line.partition(",")[0] for line in tuned.splitlines() if "wins" in line] == [
+        "1x4x5",
+        "1x4x6",
+    ]
+    shown = command("onnx", path, COLUMNS="80", **own_cache).stdout
+    assert "fastest in a stored tuning" in shown
+    assert all(long.format(n) in shown for n in range(3))
+    assert (shown.count("x is on cpu"), max(map(len, shown.splitlines())) <= 80) == (1, True)
+
+
+def test_output_that_cannot_be_written_or_encoded(tmp_path):
+    arrays = {f"\u5c42\x1b.running_{name}": np.ones(2) for name in ("mean", "var")}
+    np.savez(path := tmp_path / "m.npz", **arrays)
+    assert "\\u5c42\\x1b" in command("check", path, PYTHONIOENCODING="ascii").stdout
+    with open("/dev/full", "w") as full:
+        arguments = sys.executable, "-m", "bnorm", "check", path
+        result = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (
+        1,
+        "error: cannot write the output: No space left on device\n",
+    )

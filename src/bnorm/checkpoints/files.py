@@ -42,8 +42,8 @@ def _keras(paths: Sequence[Path], config: Path | None = None) -> list[Stored]:
         )
     except subprocess.TimeoutExpired as error:
         raise FileError(
-            f"HDF5 ran out of time on it, after {seconds:.0f} s. If the disk is slow or the machine "
-            "busy, try again from a local copy"
+            f"HDF5 ran out of time on it, after {seconds:.0f} s. If the disk is slow or the "
+            "machine busy, try again from a local copy"
         ) from error
     except (subprocess.SubprocessError, MemoryError) as error:
         raise FileError("HDF5 crashed on it, or needed more than 2 GB") from error

@@ -77,7 +77,7 @@ def check(
     symbol: Annotated[str | None, typer.Option(help="MXNet's JSON, if it lies elsewhere.")] = None,
     json: output.Json = False,
 ) -> None:
-    """List a checkpoint's BatchNorms with their settings and their health, worst first."""
+    """List a checkpoint's BatchNorms and their health, worst first."""
     checkpoint = reading.opened(file, symbol, eps=eps)
     rows = [
         _row(name, layer, list(checkpoint.assumed.get(name, ())))

@@ -137,7 +137,10 @@ def compare(
     threads: problems.Threads = None,
     json: output.Json = False,
 ) -> None:
-    """Run every back end, and show its error against float64 and its time beside a plain copy."""
+    """Measure each back end's error and time.
+
+    The error is against float64, and the time stands beside that of a plain copy.
+    """
     op = op.strip().lower()
     if op not in ("train", "forward", "infer"):
         raise BadValueError(f"--op is {op!r}; use train, forward or infer")
@@ -166,7 +169,7 @@ def compare(
     print()
     bars = output.bars(seconds) if ran else {}
     output.print_table(
-        ("back end", "y error", "dx error", "of a copy", "ms", "time"),
+        ("back end", "y error", "dx error", "copy's speed", "ms", "time"),
         (
             (
                 r.backend,
@@ -180,9 +183,7 @@ def compare(
         ),
     )
     print()
-    output.say(
-        f"A plain copy of the same bytes takes {copy * 1e3:.3f} ms, which is 100% of a copy's speed."
-    )
+    output.say(f"A plain copy of the same bytes takes {copy * 1e3:.3f} ms.")
     if spoilt := [f"{row.nan_results:,} on {row.backend}" for row in rows if row.nan_results]:
         output.say(
             f"The results are NaN in some values of y: {', '.join(spoilt)}. "

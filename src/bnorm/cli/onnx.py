@@ -107,7 +107,7 @@ def onnx(
     ] = None,
     json: output.Json = False,
 ) -> None:
-    """List a model's BatchNormalization nodes, with the back end that each would get."""
+    """Show the back end of each BatchNormalization node in a model."""
     if fix_gamma and target is None:
         raise Error("--fix-gamma writes a new model; name its file with --output")
     with bnorm.config(autotune=False):

@@ -63,7 +63,7 @@ def tune(
     sources: Annotated[
         list[str],
         typer.Argument(
-            metavar="PROBLEM...", help="Shapes, .npy files, sparse .npz files or .onnx models."
+            metavar="PROBLEM", help="Shapes, .npy files, sparse .npz files or .onnx models."
         ),
     ],
     op: Annotated[
@@ -80,7 +80,7 @@ def tune(
     threads: problems.Threads = None,
     json: output.Json = False,
 ) -> None:
-    """Time the back ends on scratch data, and store the winner for later processes."""
+    """Time the back ends, and store the winner for later processes."""
     if (ops := _OPS.get((op or "both").strip().lower())) is None:
         raise BadValueError(f"--op is {op!r}; use train, infer or both")
     options = Options(eps=eps, activation=problems.activation_named(activation))

@@ -18,7 +18,7 @@ def warm(
         list[str] | None, typer.Option(help="f32, f64, f16 or bf16. Repeat it for several.")
     ] = None,
 ) -> None:
-    """Compile the usual CPU kernels for a type now, so that no first call waits for them."""
+    """Compile the usual CPU kernels now, so that no first call waits."""
     given = [name for names in dtype or ["f32"] for name in names.split(",")]
     for name in given:
         if dtype_name(name) not in ITEMSIZES:

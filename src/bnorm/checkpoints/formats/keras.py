@@ -7,13 +7,14 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
 from bnorm.arrays.numpy_arrays import dtype_named
-from bnorm.checkpoints.formats import beside, states, zips
+from bnorm.checkpoints.formats import beside, keras_configs, states, zips
+from bnorm.checkpoints.formats.keras_configs import Configured
 from bnorm.checkpoints.formats.stored import (
     Budget,
     FileError,
@@ -32,36 +33,6 @@ _OTHER_NORM = re.compile(r"(group|layer|instance|rms|unit)_?norm", re.IGNORECASE
 _SHARD = re.compile(r"(.*)_\d{5}\.weights\.h5", re.DOTALL)
 
 
-class _Configured(NamedTuple):
-    names: tuple[str, ...]  # those of its models, and its own
-    group: str  # in the newer formats
-    config: dict[str, Any]
-
-
-def _configured(entry: Any, names: tuple[str, ...], group: str) -> Iterator[_Configured]:
-    config = entry.get("config")
-    config = {"layers": config} if isinstance(config, list) else config or {}
-    if "moving_mean_initializer" in config or str(entry.get("class_name")).endswith(
-        "BatchNormalization"
-    ):
-        yield _Configured(names, group, config)
-    if isinstance(config.get("layer"), dict):  # TimeDistributed
-        yield from _configured(config["layer"], names, f"{group}layer/")
-    # A group is named by its layer's class, and by how many of that class came before it.
-    seen = collections.Counter[str]()
-    for layer in config["layers"] if isinstance(config.get("layers"), list) else ():
-        if isinstance(layer, dict) and isinstance(layer.get("config"), dict):
-            kind = re.sub(
-                r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", layer["class_name"]
-            ).lower()
-            place = (
-                f"{group}layers/{kind}_{seen[kind]}/" if seen[kind] else f"{group}layers/{kind}/"
-            )
-            seen[kind] += 1
-            name = layer["config"].get("name", kind)
-            yield from _configured(layer, (*names, name), place)
-
-
 def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
@@ -75,9 +46,8 @@ class _Weights:
             found = list[str]()
             file.visit(found.append)
             for path in found:
-                # On Windows Keras writes backslashes, and TF 2.13 another word for layers.
-                usual = path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
-                self.paths.setdefault(usual, (file, path))
+                # Keras 2 on Windows writes backslashes.
+                self.paths.setdefault(path.replace("\\", "/"), (file, path))
 
     def __getitem__(self, path: str) -> Any:
         if path not in self.paths:
@@ -105,7 +75,7 @@ class _Weights:
         return None if name is None else _text(name)
 
 
-def _with_config(layer: _Configured, arrays: list[Any]) -> Stored:
+def _with_config(layer: Configured, arrays: list[Any]) -> Stored:
     """`arrays` has None for the weight or the bias that is switched off."""
     config, axis = layer.config, layer.config.get("axis", -1)
     axes, (_, _, mean, _) = sorted(axis) if isinstance(axis, list) else [axis], arrays
@@ -135,7 +105,7 @@ def _is_norm(weights: _Weights, group: str) -> bool:
     names = f"{own} {weights.name(group)}"
     if len(shapes.pop()) != 1 or _OTHER_NORM.search(names):
         return False
-    is_likely = parent != "layers" and _LIKELY_NAME.search(names)
+    is_likely = parent not in keras_configs.LISTS and _LIKELY_NAME.search(names)
     if len(variables) == 2:  # Another norm's gamma and beta differ in that a variance is positive.
         return bool(is_likely and (weights.array(variables[-1]) > 0).all())
     if len(variables) == 4:  # A metric or an optimizer can have four vectors too.
@@ -157,7 +127,7 @@ def _without_config(weights: _Weights, group: str) -> Stored:
     names = [
         weights.name("/".join(parts[: n + 1]) + "/") or part
         for n, part in enumerate(parts)
-        if part != "layers"
+        if part not in keras_configs.LISTS
     ]
     paths = weights.variables(group)
     # Renormalization adds three more after the usual two to four.
@@ -172,7 +142,7 @@ def _without_config(weights: _Weights, group: str) -> Stored:
 
 
 def _by_class_and_order(weights: _Weights, model: Any) -> Iterator[Stored]:
-    configured = {each.group: each for each in _configured(model, (), "")}
+    configured = {each.group: each for each in keras_configs.norms(model, weights.paths)}
     # A layer that several models share has its arrays only where it was first visited.
     stored = {each.names[-1:] for group, each in configured.items() if weights.variables(group)}
     for group, layer in configured.items():
@@ -200,13 +170,13 @@ def _listed(attributes: Any, key: str) -> list[str]:
 
 
 def _matched(
-    top: str, found: list[Stored], layers: list[_Configured]
-) -> Iterator[tuple[Stored, _Configured | None]]:
+    top: str, found: list[Stored], layers: list[Configured]
+) -> Iterator[tuple[Stored, Configured | None]]:
     """Give each layer its settings. A custom layer may hold BatchNorms that no config lists."""
     if len(layers) == len(found):  # The statistics are listed in the order of their layers.
         yield from zip(found, layers, strict=True)
         return
-    by_name = collections.defaultdict[str, collections.deque[_Configured]](collections.deque)
+    by_name = collections.defaultdict[str, collections.deque[Configured]](collections.deque)
     for layer in layers:
         by_name[layer.names[-1]].append(layer)
     for each in found:
@@ -220,7 +190,7 @@ def _matched(
 
 def _by_name(weights: _Weights, root: str, tops: list[str], model: Any) -> Iterator[Stored]:
     configured = collections.defaultdict(list)
-    for layer in _configured(model, (), ""):
+    for layer in keras_configs.norms(model, ()):
         configured[layer.names[0]].append(layer)
     for top in dict.fromkeys([*tops, *configured]):
         names = dict.fromkeys(_listed(weights[root + top].attrs, "weight_names"))
