@@ -14,7 +14,7 @@ def _one_line(message: object, *where: object, **line: object) -> str:
 
 
 def main() -> None:
-    warnings.formatwarning = _one_line  # type: ignore[assignment]
+    warnings.formatwarning = _one_line
     try:
         from bnorm import cli
     except ValueError as error:

@@ -9,7 +9,7 @@ from bnorm.inspection import backends, cudnn_min_epsilon, explain
 from bnorm.layer import BatchNorm
 from bnorm.settings import config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BatchNorm",
     "Decision",

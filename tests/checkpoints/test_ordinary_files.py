@@ -223,7 +223,7 @@ def test_flax(save, tmp_path):
     gives_four(layer)
     del tree["params"]["bn"]["scale"]
     save({"state": tree}, path)
-    assert_allclose(next(iter(bnorm.read(path).values()))(X), expected(1e-5, gamma=1), rtol=1e-5)
+    assert_allclose(next(iter(bnorm.read(path).values()))(X), expected(1e-5, gamma=1), atol=1e-5)
     save({"batch_stats": tree["batch_stats"]}, path)
     with pytest.raises(bnorm.Error, match="without params"):
         bnorm.read(path)

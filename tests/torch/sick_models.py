@@ -68,8 +68,7 @@ def classifier(momentum=0.1, dropout=0.0):
     torch.manual_seed(0)
     layers = []
     for inputs in 64, 96, 96, 96:
-        # Only the last BatchNorm has dropout before it.
-        layers += nn.Linear(inputs, 96), nn.Dropout(dropout if len(layers) == 12 else 0)
+        layers += nn.Linear(inputs, 96), nn.Dropout(dropout)
         layers += nn.BatchNorm1d(96, momentum=momentum), nn.ReLU()
     return nn.Sequential(*layers, nn.Linear(96, 10))
 

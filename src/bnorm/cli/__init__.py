@@ -8,8 +8,9 @@ import typer
 
 import bnorm
 from bnorm import settings
-from bnorm.cli import check, compare, explain, info, onnx, output, tune, warm
+from bnorm.cli import check, compare, explain, info, onnx, tune, warm
 from bnorm.errors import Error, UnsupportedError
+from bnorm.host.text import as_text
 
 app = typer.Typer(
     help="Batch normalization with one definition on every back end.",
@@ -48,9 +49,7 @@ def _options(
 
 
 def _fail(*lines: str) -> NoReturn:
-    first, *later = lines
-    texts = (output.wrapped(line, stream=sys.stderr) for line in (f"error: {first}", *later))
-    sys.exit("\n".join(texts))
+    sys.exit("error: " + "\n".join(map(as_text, lines)))
 
 
 def _run() -> None:

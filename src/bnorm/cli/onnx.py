@@ -117,7 +117,7 @@ def onnx(
         from bnorm.onnx import repairs
 
         repairs.write(model, fix_gamma or (), target)
-        print(output.wrapped(f"Wrote {target}", stream=sys.stderr), file=sys.stderr)
+        print(f"Wrote {output.as_text(target)}", file=sys.stderr)
     if json:
         output.print_json({"prediction": is_prediction, "nodes": rows})
         return

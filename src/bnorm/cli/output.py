@@ -8,7 +8,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import typer
 
@@ -40,21 +40,17 @@ def print_json(value: object) -> None:
     print(json.dumps(_plain(value), indent=2))
 
 
-def width(stream: TextIO | None = None) -> int:
+def width() -> int:
     """A pipe has no width, and a sentence that stays on one line can be searched."""
-    has_width = (stream or sys.stdout).isatty() or "COLUMNS" in os.environ
+    has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
     return max(shutil.get_terminal_size().columns, 40) if has_width else sys.maxsize
 
 
-def wrapped(text: object, first: str = "", later: str = "", stream: TextIO | None = None) -> str:
-    """Return the text in lines that fit, after these indents. No word or name is ever broken."""
+def say(text: object, first: str = "", later: str = "") -> None:
+    """Print the text in lines that fit, after these indents. No word or name is ever broken."""
     options: dict[str, Any] = {"initial_indent": first, "subsequent_indent": later}
     options |= {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(as_text(text), width(stream), **options) or first.rstrip()
-
-
-def say(text: object, first: str = "", later: str = "") -> None:
-    print(wrapped(text, first, later))
+    print(textwrap.fill(as_text(text), width(), **options) or first.rstrip())
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -53,7 +53,8 @@ def _run(kernel: Kernel, problem: Problem, arrays: dict[str, Array]) -> None:
     get = arrays.get
     if problem.op == "backward":
         joined = Sums(arrays["sums"], arrays["count"]) if "sums" in arrays else None
-        given = Upstream(*map(get, ("x", "dy", "residual", "stats")), None, joined, get("mask"))
+        x, dy, residual, stats, mask = map(get, ("x", "dy", "residual", "stats", "mask"))
+        given = Upstream(x, dy, residual, stats, joined=joined, mask=mask)
         kernel.backward(given, Grads._make(get(f"d{name}") for name in GRADIENTS))
         return
     inputs = Inputs._make(map(get, Inputs._fields))

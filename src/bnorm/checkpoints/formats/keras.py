@@ -190,8 +190,8 @@ def _matched(
 
 def _by_name(weights: _Weights, root: str, tops: list[str], model: Any) -> Iterator[Stored]:
     configured = collections.defaultdict(list)
-    for layer in keras_configs.norms(model, ()):
-        configured[layer.names[0]].append(layer)
+    for listed in keras_configs.norms(model, ()):
+        configured[listed.names[0]].append(listed)
     for top in dict.fromkeys([*tops, *configured]):
         names = dict.fromkeys(_listed(weights[root + top].attrs, "weight_names"))
 

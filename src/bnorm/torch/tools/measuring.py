@@ -205,7 +205,7 @@ def _put_back(buffers: dict[str, Tensor], name: str, tensor: Tensor, values: Ten
 
 def state_of(module: nn.Module) -> dict[str, Any]:
     """Return a module's attributes, with its own copies of the containers among them."""
-    containers = dict | set | list
+    containers = dict, set, list
     return {k: copy.copy(v) if isinstance(v, containers) else v for k, v in vars(module).items()}
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import html
 import math
 import textwrap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bnorm.host.text import as_text
 
@@ -62,7 +62,7 @@ def _sentences(finding: Finding) -> tuple[str, str]:
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:
-    whole_words = {"break_long_words": False, "break_on_hyphens": False}
+    whole_words: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     # A line of code stays in one piece.
     text = text.replace("(model, ", "(model,\0").replace("(3, 5)", "(3,\0005)")
     lines = textwrap.wrap(
