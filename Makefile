@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := $(VENV)/$(SCRIPTS)
+TORCH ?= torch==2.13.0
 PIP := $(BIN)/python -m pip install --quiet
 # torchvision needs its own release of PyTorch, so it gets an environment of its own.
 MODELS ?= build/models-venv
@@ -25,8 +27,10 @@ test: $(VENV)/.dev
 test-sweep: $(VENV)/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 -m 'sweep and not gpu'
 
-test-models: $(MODELS)/.ready
+test-models: $(VENV)/.dev $(MODELS)/.ready
+	$(BIN)/pytest -m pretrained
 	$(MODELS)/bin/python tests/torch/architectures.py
+	$(MODELS)/bin/pytest --noconftest -s tests/torch/sick_models.py
 
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel
@@ -63,7 +67,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[dev]' '$(TORCH)'
 	touch $@
 
 $(MODELS)/.ready: pyproject.toml

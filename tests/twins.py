@@ -2,12 +2,16 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import bnorm.torch as bt
 from bnorm.definition.activations import TABLE
+
+# Inductor is slow, and needs a C++ compiler.
+COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
 
 
 def twins(kind="BatchNorm2d", channels=4, ours=None, **options):

@@ -46,7 +46,7 @@ class Saved:
 
     @property
     def var(self) -> Array:
-        """The biased variance."""
+        """The batch's biased variance, or the stored one if that was given."""
         return self._row(statistics.VAR)
 
     @property
@@ -55,7 +55,10 @@ class Saved:
 
     @property
     def count(self) -> int:
-        """Values in each channel. With a mask on a GPU, asking waits for the device."""
+        """The number of values in each channel.
+
+        With a mask on a GPU, asking waits for the device.
+        """
         problem = self._call.problem
         if problem.masked and problem.channels:
             return int(self._tape.stats[statistics.COUNT, 0])
@@ -85,16 +88,31 @@ def forward(
     out: Array = None,
     backend: str | None = None,
 ) -> tuple[Array, Saved]:
-    """y = activation((x - mean) / sqrt(var + eps) * weight + bias + residual), for training.
+    """Normalize x for training.
 
-    Without `mean` and `var` it uses the batch's own; given them, `backward` treats them as
-    constants. `axis` is the channel axis, or a tuple of adjacent axes. `activation` is None,
-    a name such as "relu", or ("leaky_relu", slope). With `backend` the call runs there or raises.
+    y = activation((x - mean) / sqrt(var + eps) * weight + bias + residual)
 
-    Only the positions where `mask` is True count, and y is 0 at the others. It has x's shape
-    without the channel axis. With `ghost`, each run of so many samples has its own statistics.
+    Args:
+        x: An array or a tensor of any rank, in float32, float64, float16 or bfloat16.
+        weight, bias: One value for each channel, or None.
+        mean, var: Stored statistics, which `backward` treats as constants. Without them the batch's
+            own are used.
+        axis: The channel axis, or a tuple of adjacent axes.
+        eps: It is added to the variance.
+        activation: None, a name such as "relu", or ("leaky_relu", slope).
+        residual: An array like x, which is added before the activation.
+        mask: Booleans in the shape of x without the channel axis. Only the true positions count,
+            and y is 0 at the others.
+        ghost: If it is given, each run of so many samples has its own statistics.
+        out: An array like x, to write y into.
+        backend: The name of a back end on which the call must run.
 
-    Returns y, with the kind, dtype and memory order of x, and what `backward` needs.
+    Returns:
+        y, with the kind, dtype and memory order of x, and the `Saved` that `backward` needs.
+
+    Raises:
+        bnorm.Error: If an argument is bad. Nothing has then been written.
+        bnorm.UnsupportedError: If no back end that may be used can serve the call.
     """
     if type(x) is not np.ndarray or residual is not None:
         refuse_gradients(x, weight, bias, residual)
@@ -129,7 +147,28 @@ def infer(
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
-    """As `forward` with stored statistics, saving nothing. `out` may be x or the residual."""
+    """Normalize x by stored statistics, and save nothing for a backward.
+
+    Args:
+        x: An array or a tensor of any rank, in float32, float64, float16 or bfloat16.
+        weight, bias: One value for each channel, or None.
+        mean, var: The stored statistics.
+        axis: The channel axis, or a tuple of adjacent axes.
+        eps: It is added to the variance.
+        activation: None, a name such as "relu", or ("leaky_relu", slope).
+        residual: An array like x, which is added before the activation.
+        mask: Booleans in the shape of x without the channel axis. Only the true positions count,
+            and y is 0 at the others.
+        out: An array like x, to write y into. It may be x or the residual.
+        backend: The name of a back end on which the call must run.
+
+    Returns:
+        y, with the kind, dtype and memory order of x.
+
+    Raises:
+        bnorm.Error: If an argument is bad. Nothing has then been written.
+        bnorm.UnsupportedError: If no back end that may be used can serve the call.
+    """
     if type(x) is not np.ndarray or residual is not None:
         refuse_gradients(x, weight, bias, residual)
     if type(x) in GUARDED and out is residual is mask is None:
@@ -153,11 +192,22 @@ def backward(
     out: Grads | None = None,
     accumulate: bool | Iterable[str] = False,
 ) -> Grads:
-    """The gradients of the `forward` that returned `saved`, given the gradient of its y.
+    """Compute the gradients of one call of `forward`.
 
-    `needs` names the wanted ones; the others, and those of inputs that forward did not have, are
-    None. `out` holds arrays to write them to. `accumulate` adds into all of those (True) or into
-    the ones that it names.
+    Args:
+        dy: The gradient of its y.
+        saved: Its second result.
+        needs: The names of the wanted gradients, among "x", "weight", "bias" and "residual". By
+            default all are wanted.
+        out: A `Grads` with arrays to write them into.
+        accumulate: True to add into all of those arrays, or the names of the ones to add into.
+
+    Returns:
+        A `Grads`. A gradient that is not wanted, or whose input `forward` did not have, is None.
+
+    Raises:
+        bnorm.Error: If an argument is bad, or x or the residual has changed since `forward`.
+        bnorm.UnsupportedError: If no back end that may be used can serve the call.
     """
     if not isinstance(saved, Saved):
         raise BadTypeError(f"saved is of type {type(saved).__name__}; pass forward's second result")

@@ -32,7 +32,7 @@ class BackendInfo(NamedTuple):
 
 
 def _has_driver() -> bool:
-    """Without starting it, which would rule out a later fork."""
+    """Look for NVIDIA's driver without starting it, which would rule out a later fork."""
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -41,14 +41,19 @@ def _has_driver() -> bool:
 
 
 def cudnn_min_epsilon() -> float | None:
-    """The least eps that the installed cuDNN accepts, or None if there is no cuDNN."""
+    """Return the least eps that the installed cuDNN accepts, or None if there is no cuDNN."""
     from bnorm.backend.cudnn import BACKEND, rules
 
     return rules.min_epsilon(BACKEND.binding.version) if health.loaded("cudnn").version else None
 
 
 def backends() -> list[BackendInfo]:
-    """Every back end in the default order, and whether it can be used here and now."""
+    """List the back ends, in the default order.
+
+    Returns:
+        For each, its `name`, whether it is `available` here and now, its `version`, and the
+        `reasons` why it is not, or is switched off for one operation.
+    """
     found = []
     for name in registry.ORDER:
         version, fault = None, None
@@ -74,7 +79,7 @@ def is_channels_last(layout: str | None) -> bool:
 def described(
     shape: Any, dtype: object = None, layout: str | None = None, device: str | None = None
 ) -> Info:
-    """An array that does not exist. The shape is in logical order, (N, C, ...), in both layouts."""
+    """Describe an array that does not exist. The shape is (N, C, ...) in both layouts."""
     if not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in shape):
         raise BadValueError(f"x is {shape!r}; a shape is whole numbers that are not negative")
     if len(shape) > _MOST_DIMENSIONS:
@@ -91,14 +96,14 @@ def described(
 
 
 def _stand_in(x: Info, axis: Axis) -> Info:
-    """A per-channel array for a call that is described without one."""
+    """Return a per-channel array for a call that is described without one."""
     layout = check.forward_call("forward", Inputs(x), Options(axis)).layout
     dtype = "float64" if x.dtype == "float64" else "float32"
     return Info(layout.channel_shape, layout.channel_strides, dtype, x.device, x.library)
 
 
 def describe_call(op: str, inputs: Inputs, options: Options, out: Array = None) -> Call:
-    """The forward or infer call. x is an `Info`, and True stands for an array of the usual kind."""
+    """Describe a forward or an inference. x is an `Info`, and True stands for a usual array."""
     if op == "infer" and inputs.mean is None and inputs.var is None:
         inputs = inputs._replace(mean=True, var=True)
     x, *per_channel, residual = inputs
@@ -130,12 +135,24 @@ def explain(
     device: str | None = None,
     cudnn_version: str | None = None,
 ) -> Decision:
-    """The decision that the call would get: the back end, what chose it, and why no other.
+    """Say which back end a call would get, what chose it, and why no other.
 
-    `op` is "forward", "backward" (after a forward with these arguments) or "infer". To ask without
-    data, give x as a shape, with `dtype`, `layout` ("nchw" or "nhwc") and `device`, and True for
-    each other array that the call would have. For a shape on "cuda" the answer is a prediction,
-    which assumes a current cuDNN unless `cudnn_version` names another.
+    It takes the steps that the call would, so it may compile a kernel.
+
+    Args:
+        x: The call's x, or only its shape.
+        weight, bias, mean, var, axis, eps, activation, residual, mask, ghost, out, backend: As for
+            `forward`. With a shape, pass True for each array that the call would have.
+        op: "forward", "infer", or "backward" after a forward with these arguments.
+        dtype, layout, device: These describe a shape. The layout is "nchw" or "nhwc". For "cuda"
+            the answer is a prediction.
+        cudnn_version: The version that a prediction assumes, such as "7.3.0".
+
+    Returns:
+        A `Decision`, whose `backend` is None if none could serve.
+
+    Raises:
+        bnorm.Error: If an argument is bad.
     """
     if op not in settings.OPERATIONS:
         raise BadValueError(f"op is {op!r}; use one of {', '.join(settings.OPERATIONS)}")

@@ -191,10 +191,22 @@ def config(
 ) -> contextlib.AbstractContextManager[None]:
     """Change settings inside a `with` block, for this thread or async task, until the block ends.
 
-    `prefer` names back ends to try first. `disable` switches back ends off, whole (`"onednn"`) or
-    for one operation (`"onednn:backward"`). `huge_pages` is advice for large tensors, and
-    `reuse_mb` bounds the large outputs that are kept to be written again. A setting that is given
-    replaces the one in force; the others carry on.
+    A setting that is given replaces the one in force, and the others carry on.
+
+    Args:
+        prefer: The back ends to try first.
+        disable: The back ends to switch off, whole ("onednn") or for one operation
+            ("onednn:backward").
+        threads: The number of threads for CPU kernels.
+        autotune: Whether to time the back ends on each new problem.
+        huge_pages: Whether to ask Linux for huge pages for large output tensors.
+        reuse_mb: The most megabytes of large outputs that are kept to be written again.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        bnorm.Error: If a name or a value is bad.
     """
     changes: dict[str, Any] = {}
     if prefer is not None:

@@ -65,6 +65,7 @@ def test_a_hidden_gamma_is_no_failure():
     )
 
 
+@pytest.mark.pretrained
 @pytest.mark.parametrize(
     ("model", "count"), [("timm/resnet18.a1_in1k", 20), ("microsoft/resnet-50", 53)]
 )

@@ -15,7 +15,7 @@ from bnorm.backend import registry
 from bnorm.definition.conventions import CONVENTIONS
 
 ROOT = DATA.parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):

@@ -15,11 +15,19 @@ import bnorm.torch as bt
 FOLDER = DATA / "released"
 RESULTS = {
     prefix + name: array
-    for prefix in ("", "baee038/")
+    for prefix in ("", *(f"{path.parent.name}/" for path in FOLDER.glob("*/results.npz")))
     for name, array in np.load(FOLDER / prefix / "results.npz").items()
 }
+
+
+def stored(pattern, suffix=""):
+    """The files of this kind in the folder of each release."""
+    paths = sorted(FOLDER.glob(f"*/{pattern}"))
+    return [path.relative_to(FOLDER).as_posix().removesuffix(suffix) for path in paths]
+
+
 FUSED = ["fused", *(f"baee038/{n}" for n in ("fused", "recomputing", "subclasses", "synchronized"))]
-MODELS = ["converted", "options", "sync", "reverted", "baee038/varied", *FUSED]
+MODELS = ["converted", "options", "sync", "reverted", "fused", *stored("*.pt", suffix=".pt")]
 
 
 def recorded(name):
@@ -62,13 +70,14 @@ def load(monkeypatch):
     return lambda name: torch.load(FOLDER / name, weights_only=False)
 
 
-@pytest.mark.parametrize("name", ["layer.pkl", "baee038/layer.pkl"])
+@pytest.mark.parametrize("name", ["layer.pkl", *stored("layer.pkl")])
 def test_a_pickled_layer(name):
     check_layer(pickle.loads((FOLDER / name).read_bytes()), recorded(name))
 
 
-def test_a_layer_file():
-    check_layer(bnorm.BatchNorm.load(FOLDER / "baee038/layer.npz"), recorded("baee038/layer.npz"))
+@pytest.mark.parametrize("name", stored("layer.npz"))
+def test_a_layer_file(name):
+    check_layer(bnorm.BatchNorm.load(FOLDER / name), recorded(name))
 
 
 def test_pickled_onnx_layers():

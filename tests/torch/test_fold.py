@@ -77,6 +77,7 @@ def test_a_fused_model_comes_out_stock():
     same(torch.export.export(model, (X[:, :3],)).module()(X[:, :3]), model(X[:, :3]))
 
 
+@pytest.mark.pretrained
 def test_a_pretrained_resnet():
     model = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     want = model(pixel_values=(x := torch.randn(1, 3, 64, 64))).logits

@@ -208,6 +208,7 @@ sys.exit("torch._dynamo" in sys.modules)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.pretrained
 def test_pretrained_resnet_50(tmp_path):
     stock, x = (
         hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"),

@@ -10,7 +10,7 @@ from recorded import INPUTS, RECORDED, convention_of
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import same, step, twins
+from twins import COMPILERS, same, step, twins
 
 import bnorm
 import bnorm.torch as bt
@@ -249,13 +249,12 @@ def test_autocast_and_inference_mode():
             same(ours.train(training)(x + 1), stock.train(training)(x + 1))
 
 
+@pytest.mark.parametrize("backend", COMPILERS)
 @pytest.mark.parametrize("training", [True, False])
-def test_compile(training):
+def test_compile(training, backend):
     module = twins(ours={"activation": "relu", "skip_nonfinite": True})[1].train(training)
     other = copy.deepcopy(module)
-    compiled = torch.compile(
-        other, fullgraph=True, backend="inductor" if training else "aot_eager", dynamic=not training
-    )
+    compiled = torch.compile(other, fullgraph=True, backend=backend, dynamic=not training)
     for x in torch.randn(5, 4, 3, 6), torch.randn(5, 6, 3, 8).transpose(1, 3)[:, ::2]:
         got, want = step(compiled, other, x, x.cos()), step(module, module, x, x.cos())
         same(got, want)

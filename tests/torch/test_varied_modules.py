@@ -7,7 +7,7 @@ from oracle import varied_oracle
 from torch import nn
 from torch.autograd import gradgradcheck
 from torch.utils.checkpoint import checkpoint
-from twins import same
+from twins import COMPILERS, same
 
 import bnorm
 import bnorm.torch as bt
@@ -70,9 +70,10 @@ def test_second_derivatives(mask):
         assert gradgradcheck(lambda x: module(x, x, mask=mask), x, fast_mode=True)
 
 
-def test_new_limits_and_masks_compile_nothing():
+@pytest.mark.parametrize("backend", COMPILERS)
+def test_new_limits_and_masks_compile_nothing(backend):
     module, x = layer(renorm=(1, 0)), padded(None)
-    twin, compiled = copy.deepcopy(module), torch.compile(module, fullgraph=True)
+    twin, compiled = copy.deepcopy(module), torch.compile(module, fullgraph=True, backend=backend)
     for turn, limits in enumerate([(1, 0), (1.5, 0.2), (3, 5)]):
         module.renorm = twin.renorm = limits
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):

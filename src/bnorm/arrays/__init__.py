@@ -18,7 +18,7 @@ _DLPACK_HOST = (1, 3)  # ordinary memory, and pinned memory
 
 
 def _module_for(kind: type) -> Any:
-    """The module for PyTorch's or CuPy's arrays. Neither library is imported just to ask."""
+    """Return the module for PyTorch's or CuPy's arrays. Neither library is imported just to ask."""
     for library, base, module in (
         ("torch", "Tensor", "torch_tensors"),
         ("cupy", "ndarray", "cupy_arrays"),
@@ -37,7 +37,7 @@ def _borrow_from_gpu(array: Array, name: str) -> Array:
 
 
 def borrow(array: Array, name: str = "an argument") -> Array:
-    """The array itself if it is of a library that bnorm knows, otherwise a view that is."""
+    """Return the array itself if it is of a library that bnorm knows, otherwise a view that is."""
     kind = type(array)
     if kind is np.ndarray or _module_for(kind) or sparse_arrays.is_scipy(kind):
         return array
@@ -84,7 +84,7 @@ def describe(array: Array, name: str) -> Info:
 
 
 def convert(array: Array, source: Info, library: Library) -> Array:
-    """The array as a dense one of `library`'s, and as a view wherever that can be."""
+    """Return the array as a dense one of `library`'s, and as a view wherever that can be."""
     array = borrow(array) if source.borrowed else array
     if source.sparse:
         entries = sparse_arrays.entries(array, source.library)
@@ -98,7 +98,7 @@ def convert(array: Array, source: Info, library: Library) -> Array:
 
 
 def nbytes(value: Array) -> int:
-    """The memory of an array, dense or sparse, or of all those in a list or tuple."""
+    """Return the memory of an array, dense or sparse, or of all those in a list or tuple."""
     if value is None or isinstance(value, list | tuple):
         return sum(map(nbytes, value or ()))
     info = describe(value, "an array")

@@ -63,7 +63,7 @@ class Library(ABC):
     raw_address: Callable[[Array], int]  # 0 for an array whose memory has been freed
 
     def address(self, array: Array) -> int:
-        """Of an array that is not empty."""
+        """Return the address of an array that is not empty."""
         return self.raw_address(array) or no_memory()
 
     def require_memory(self, array: Array, name: str) -> None:  # noqa: B027
@@ -82,11 +82,11 @@ class Library(ABC):
         return process.default_threads()
 
     def conditions(self, device: str) -> Callable[[], Hashable]:
-        """Asks for the library's own settings, on which a plan for this device depends."""
+        """Return a function that gives the library's own settings, on which a plan depends."""
         return self.threads
 
     def switches(self, backend: str) -> list[str]:
-        """The library's own settings that forbid a back end."""
+        """Return the library's own settings that forbid a back end."""
         return []
 
     def is_capturing(self, device: str) -> bool:
@@ -95,14 +95,17 @@ class Library(ABC):
 
     @abstractmethod
     def allocator(self, form: Form, device: str, like_x: bool = False) -> Allocator:
-        """A function from x, as the kernel gets it, to a new array. `like_x`: x has this form."""
+        """Return a function from the kernel's x to a new array.
+
+        `like_x` says that x has this form.
+        """
 
     @abstractmethod
     def block(self, rows: int, channels: int, device: str) -> Array:
-        """Room for float64 per-channel values."""
+        """Return room for float64 per-channel values."""
 
     def whole(self, block: Array) -> Array:
-        """A block, as a view that is one of this library's arrays."""
+        """Return a block, as a view that is one of this library's arrays."""
         return block
 
     def rows(self, block: Array) -> Sequence[Array]:
@@ -110,23 +113,28 @@ class Library(ABC):
 
     @abstractmethod
     def flat(self, array: Array) -> Array:
-        """A dense array's values in the order of memory, as a view of the same kind as `block`."""
+        """Return a dense array's values in the order of memory, as a view of the same kind as
+        `block`.
+        """
 
     @abstractmethod
     def view(self, row: Array, form: Form) -> Array:
-        """A row of a block as one of this library's arrays."""
+        """Return a row of a block as one of this library's arrays."""
 
     @abstractmethod
     def adopt(self, array: np.ndarray, device: str = "cpu") -> Array:
-        """A NumPy array as one of this library's. On the CPU it is a view where that can be."""
+        """Return a NumPy array as one of this library's.
+
+        On the CPU it is a view where that can be.
+        """
 
     @abstractmethod
     def to_numpy(self, array: Array) -> np.ndarray:
-        """A view where the array is on the CPU, otherwise a copy."""
+        """Return a view where the array is on the CPU, otherwise a copy."""
 
     @abstractmethod
     def footprint(self, array: Array) -> np.ndarray:
-        """A NumPy array over the same addresses. It may not be readable."""
+        """Return a NumPy array over the same addresses. It may not be readable."""
 
     @abstractmethod
     def copy(self, target: Array, source: Array) -> None: ...
@@ -135,11 +143,11 @@ class Library(ABC):
     def is_writable(self, array: Array) -> bool: ...
 
     def borrow(self, array: Array) -> Array:
-        """A view of another library's array on a GPU."""
+        """Return a view of another library's array on a GPU."""
         raise NotImplementedError
 
     def cast(self, array: Array, like: Array) -> Array:
-        """The array in the other's dtype, by an operation that a tracer can follow."""
+        """Return the array in the other's dtype, by an operation that a tracer can follow."""
         raise NotImplementedError
 
     def store(self, buffer: Array, values: Array, allowed: Array = None) -> None:
@@ -151,7 +159,7 @@ class Library(ABC):
         return contextlib.nullcontext()
 
     def stream(self, device: str) -> int:
-        """The caller's current CUDA stream."""
+        """Return the caller's current CUDA stream."""
         return 0
 
     def stream_getter(self, device: str) -> Callable[[], int]:

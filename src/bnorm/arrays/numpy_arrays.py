@@ -30,7 +30,7 @@ def dtype_named(name: str) -> np.dtype:
 
 
 def dtype_name(dtype: Any) -> str:
-    """The full name of a NumPy or PyTorch type, or of a short one such as "bf16"."""
+    """Return the full name of a NumPy or PyTorch type, or of a short one such as "bf16"."""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         name = str(dtype).strip().lower().removeprefix("torch.")
         return _SHORT_NAMES.get(name.replace("fp", "f"), name)
@@ -72,7 +72,10 @@ def flatten(array: np.ndarray) -> np.ndarray:
 def over_addresses(
     start: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int
 ) -> np.ndarray:
-    """A footprint for memory that NumPy does not own. Strides count values of `size` bytes."""
+    """Return a footprint for memory that NumPy does not own.
+
+    Strides count values of `size` bytes.
+    """
 
     class Interface:
         __array_interface__ = {  # noqa: RUF012

@@ -41,7 +41,7 @@ def _idle(size: int, is_private: Callable[[Any, int], bool]) -> Any:
 
 
 def take(size: int, new: Callable[[int], Any], is_private: Callable[[Any, int], bool]) -> Any:
-    """Memory that nothing else refers to. It is taken until the caller's references end."""
+    """Return memory that nothing else refers to. It is taken until the caller's references end."""
     if size < FROM_BYTES:
         return new(size)
     limit = settings.current().reuse_mb << 20

@@ -17,7 +17,7 @@ class Entries(NamedTuple):
     values: np.ndarray
 
     def dense(self, start: int, stop: int) -> np.ndarray:
-        """The values from one position up to another, zeros included."""
+        """Return the values from one position up to another, zeros included."""
         first, last = np.searchsorted(self.positions, (start, stop))
         result = np.zeros(stop - start, self.values.dtype)
         result[self.positions[first:last] - start] = self.values[first:last]
@@ -35,7 +35,7 @@ def describe_scipy(array: Array) -> Info:
 
 
 def parts(array: Array) -> list[Array]:
-    """The dense arrays that a sparse one is made of, or would be as coordinates."""
+    """Return the dense arrays that a sparse one is made of, or would be as coordinates."""
     if not is_scipy(type(array)):
         coo = array.to_sparse_coo()
         return [coo._indices(), coo._values()]

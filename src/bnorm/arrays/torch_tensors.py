@@ -49,7 +49,7 @@ def signature(tensor: torch.Tensor) -> Hashable:
 def guard(
     tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable], answer: Hashable
 ) -> Callable[..., bool]:
-    """A test that other tensors are just like these dense ones, in a third of `signature`'s time.
+    """Return a test that other tensors are just like these, in a third of `signature`'s time.
 
     It is the compiler's own, in C++, and also covers the class, `requires_grad` and the modes.
     """
@@ -111,7 +111,7 @@ def describe(tensor: torch.Tensor, name: str) -> Info:
 
 
 def users_of(storage: torch.UntypedStorage) -> int:
-    """The tensors that lie in it."""
+    """Return the number of tensors that lie in the storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 

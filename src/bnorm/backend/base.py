@@ -114,16 +114,16 @@ class Backend(ABC):
         """Load what is needed and return its version. Raise `NotInstalledError` if it is absent."""
 
     def objections(self, problem: Problem) -> list[str]:
-        """Reasons against the problem beyond those of `support`. Called only once loaded."""
+        """Return the reasons against the problem beyond those of `support`, once loaded."""
         return []
 
     def variants(self, problem: Problem) -> tuple[str, ...]:
-        """The launch settings that tuning may try."""
+        """Return the launch settings that tuning may try."""
         return (DEFAULT,)
 
     @abstractmethod
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        """A kernel for a problem that met no objection and is not empty."""
+        """Return a kernel for a problem that met no objection and is not empty."""
 
     def miniature(self, problem: Problem) -> tuple[Problem, str] | None:
         """Return a small problem and a variant on which this problem's machine code is checked.
@@ -138,5 +138,5 @@ class Backend(ABC):
     def prepare_update(
         self, problem: Problem, library: Library, running: Running, count: int
     ) -> UpdateKernel | None:
-        """A kernel for buffers like these and `count` values in a channel, if it has one."""
+        """Return a kernel for buffers like these and `count` values in a channel, if it has one."""
         return None

@@ -18,7 +18,7 @@ def activate(problem: Problem, z: np.ndarray) -> np.ndarray:
 def normalize(
     x: np.ndarray, stats: np.ndarray, residual: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """xhat and the activation's input, for x of shape (outer, channels, inner)."""
+    """Return xhat and the activation's input, for x of shape (outer, channels, inner)."""
     mean, _, invstd, weight, bias = stats[:, :, None]
     xhat = (x - mean) * invstd
     z = xhat * weight + bias
@@ -28,7 +28,7 @@ def normalize(
 def upstream(
     problem: Problem, x: np.ndarray, dy: np.ndarray, residual: Array, stats: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """xhat, and g: the gradient at the activation's input."""
+    """Return xhat, and g: the gradient at the activation's input."""
     xhat, z = normalize(x, stats, residual)
     if problem.activation is None:
         return xhat, dy

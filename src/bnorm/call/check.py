@@ -176,7 +176,7 @@ def forward_call(
 
 
 def _gradient(name: str, given: Array, forward: Call, stage: str | None) -> Slot | None:
-    """None where forward had no such input."""
+    """Describe one gradient, or return None if forward had no such input."""
     layout, problem = forward.layout, forward.problem
     source = forward.inputs[Inputs._fields.index(name)]
     if stage == "sums":

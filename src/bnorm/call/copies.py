@@ -12,14 +12,14 @@ Step = Callable[[Array], Array]
 
 
 def allocator(call: Call, slot: Slot) -> Allocator:
-    """From the kernel's x to a new array for an output."""
+    """Return a function from the kernel's x to a new array for an output."""
     x = call.inputs[0]
     like_x = x is not None and slot.form == x.form and not call.problem.sparse
     return call.library.allocator(slot.form, call.problem.device, like_x)
 
 
 def _reader(call: Call, slot: Slot | None) -> Step | None:
-    """From the caller's array to the kernel's. None where they are the same."""
+    """Return a function from the caller's array to the kernel's, or None if they are the same."""
     if slot is None or (given := slot.given) is None:
         return None
     library = call.library
@@ -39,7 +39,7 @@ def _reader(call: Call, slot: Slot | None) -> Step | None:
 
 
 def _opener(call: Call, slot: Slot | None) -> Step | None:
-    """From what the caller gave as an output, if anything, to the array that the kernel writes."""
+    """Return a function from the caller's output, if any, to the array that the kernel writes."""
     if slot is None:
         return lambda given: None
     is_added_to = slot.name.removeprefix("out.") in call.problem.accumulate
@@ -49,7 +49,7 @@ def _opener(call: Call, slot: Slot | None) -> Step | None:
 
 
 def _closer(call: Call, slot: Slot | None) -> Callable[[Array, Array], Array]:
-    """From the caller's output and the kernel's to the result."""
+    """Return a function from the caller's output and the kernel's to the result."""
     if slot is None or (slot.given is None and slot.misfit is None):
         return lambda given, written: written
     library, must_copy = slot.given.library if slot.given else call.library, slot.misfit is not None
@@ -83,7 +83,7 @@ class Copies:
     def enter(
         self, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
-        """The kernel's inputs and outputs. Nothing of the caller's has been written yet."""
+        """Return the kernel's inputs and outputs. Nothing of the caller's has been written yet."""
         for slot, array in zip(self._slots, (*inputs, *outputs), strict=True):
             if slot and slot.given and not slot.given.borrowed:
                 slot.given.library.require_memory(array, slot.name)

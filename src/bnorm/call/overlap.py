@@ -37,7 +37,7 @@ def _coincide(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _replaceable(call: Call, output: str) -> tuple[str, ...]:
-    """The inputs that this output may be: each value is read before its place is written."""
+    """Return the inputs that this output may be: each value is read before its place is written."""
     problem = call.problem
     if problem.op == "infer":
         return ("x", "residual")

@@ -208,7 +208,7 @@ def write(
 
 
 def checked(plan: Plan, variation: Variation | None) -> Variation | None:
-    """With a mask of its own. None if it has no effect, as ghost batches with stored statistics."""
+    """Return the variation with its own copy of the mask, or None if it has no effect."""
     if variation is None or not plan.call.problem.is_varied:
         return None
     return variation._replace(mask=masks.own_copy(plan.call, variation.mask))

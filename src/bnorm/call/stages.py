@@ -60,7 +60,9 @@ def followed_by(tape: Tape, activation: Activation | None, residual: bool = Fals
 
 
 def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool) -> Array:
-    """A block with the sums of g and of g * xhat, which are the gradients of bias and weight."""
+    """Return a block with the sums of g and of g * xhat, which are the gradients of bias and
+    weight.
+    """
     library, problem = tape.call.library, tape.call.problem
     block = library.block(2, problem.channels, problem.device)
     of_g, of_product = library.rows(block)
@@ -79,7 +81,7 @@ def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool)
 def input_gradient(
     tape: Tape, x: Array, dy: Array, residual: Array, wanted: Wanted, joined: Sums
 ) -> Grads:
-    """The gradients of x and the residual."""
+    """Return the gradients of x and the residual."""
     needs = (wanted.needs or frozenset()) - _PARAMETERS
     wanted = wanted._replace(needs=needs, stage="input")
     return run.backward(tape, x, dy, residual, wanted, joined=joined)

@@ -132,7 +132,7 @@ def _settings(layer: BatchNorm) -> Iterator[Finding]:
 
 @np.errstate(all="ignore")
 def findings(layer: BatchNorm) -> list[Finding]:
-    """Worst first."""
+    """Return what is wrong with the layer, the worst first."""
     held = {"weight": None if layer.fix_gamma else layer.weight, "bias": layer.bias}
     held |= {"running_mean": layer.running_mean, "running_var": layer.running_var}
     arrays = {name: a.astype(np.float64) for name, a in held.items() if a is not None}

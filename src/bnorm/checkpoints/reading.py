@@ -122,7 +122,7 @@ def opened(path: Source, symbol: Source | None = None, **given: Any) -> Checkpoi
 
 
 def assumptions(checkpoint: Checkpoint) -> str | None:
-    """In words. None if no output depends on them."""
+    """Say which settings were assumed, or return None if no output depends on them."""
     layers = collections.defaultdict(list)
     for name, settings in checkpoint.assumed.items():
         for setting, value in settings.items():

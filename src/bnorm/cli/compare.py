@@ -78,7 +78,7 @@ def _errors(got: tuple[Any, Any], exact: tuple[Any, Any]) -> tuple[float, float 
 
 
 def _tensors_moved(op: str, problem: Problem) -> int:
-    """Each input read once, and each result written once."""
+    """Count the tensors that pass if each input is read once and each result written once."""
     tensors = 2 + problem.residual
     if op == "train":
         tensors += 3 + problem.residual

@@ -40,7 +40,7 @@ def channel_axes(axis: object, rank: int) -> tuple[int, ...]:
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """The strides of an array without gaps whose axes lie in this order, outermost first."""
+    """Return the strides of an array without gaps whose axes lie in this order, outermost first."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step

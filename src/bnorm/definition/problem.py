@@ -62,7 +62,7 @@ class Problem(NamedTuple):
 
     @property
     def run_rows(self) -> int:
-        """Of `outer`. The last run may have fewer."""
+        """This many of the `outer` rows make one run. The last run may have fewer."""
         if self.ghost is None or self.ghost >= self.batch:
             return self.outer
         return self.outer // self.batch * self.ghost
@@ -99,7 +99,7 @@ class Problem(NamedTuple):
         return for_dx or bool(self.needs & {"weight", "bias"})
 
     def backward(self, forward_backend: str | None) -> "Problem":
-        """The backward of this forward, for every gradient that it has."""
+        """Return the backward of this forward, for every gradient that it has."""
         present = (True, self.weight, self.bias, self.residual)
         needs = frozenset(name for name, has in zip(GRADIENTS, present, strict=True) if has)
         return self._replace(

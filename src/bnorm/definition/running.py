@@ -10,7 +10,7 @@ from bnorm.errors import BadValueError
 
 
 def factor(rule: Convention, momentum: float | None, updates_so_far: Any) -> Any:
-    """The weight that the newest batch gets. No momentum means a plain average."""
+    """Return the weight that the newest batch gets. No momentum means a plain average."""
     if momentum is None:
         return 1 / (updates_so_far + 1)
     return momentum if rule.momentum_weights_batch else 1 - momentum

@@ -23,7 +23,7 @@ def fill(block: Any, mean: Any, var: Any, eps: float, weight: Any, bias: Any) ->
 
 
 def pooled(means: Any, variances: Any, counts: Any) -> tuple[Any, Any]:
-    """The mean and the biased variance of several batches as one. Each is a row."""
+    """Return the mean and the biased variance of several batches as one. Each is a row."""
     shares = counts / counts.sum(0).clip(1)
     mean = (shares * means).sum(0)
     # Taking out what the first sum rounded makes a constant channel's variance exactly 0.

@@ -53,7 +53,7 @@ def of(mask: Array, ghost: object = None, renorm: Any = None) -> Variation | Non
 
 
 def corrections(mean: Any, var: Any, eps: float, renorm: Any) -> tuple[Any, Any]:
-    """r and d, for arrays or tensors. Backward takes them as constants."""
+    """Return r and d, for arrays or tensors. Backward takes them as constants."""
     stored_mean, stored_var, rmax, dmax = renorm
     sigma = (stored_var + eps) ** 0.5
     r, d = (var + eps) ** 0.5 / sigma, (mean - stored_mean) / sigma

@@ -43,7 +43,7 @@ class CacheInfo(NamedTuple):
 
 
 def find(key: Hashable) -> Any:
-    """The plan for this key, or None. A hit hashes the key once and takes no lock."""
+    """Return the plan for this key, or None. A hit hashes the key once and takes no lock."""
     global _misses
     plan = _plans.get(key)
     if plan is None:
@@ -85,7 +85,12 @@ def _size(value: object) -> int:
 
 
 def cache_info() -> CacheInfo:
-    """Hits and misses of the plan cache, and the bytes of its keys and its kernels' own data."""
+    """Report on the cache of prepared calls.
+
+    Returns:
+        A record of its `hits`, `misses`, `entries` and `capacity`, and of the `bytes` that its keys
+        and its kernels' own data take.
+    """
     with _lock:
         size = sum(_size(key) + plan.kernel.nbytes for key, plan in _plans.items())
         return CacheInfo(count_hit() - next(_readings), _misses, len(_plans), CAPACITY, size)

@@ -37,7 +37,7 @@ def _timings(call: Call, may_measure: bool) -> tuple[Timing, ...]:
 
 
 def ranking(call: Call, strict: str | None, measured: bool = True) -> Iterator[tuple[str, str]]:
-    """Back ends in the order in which they are tried, each with what put it there."""
+    """Yield the back ends in the order in which they are tried, each with what put it there."""
     if strict is not None:
         yield strict, "argument"
         return
@@ -77,7 +77,7 @@ def choose(call: Call, strict: str | None) -> Choice | None:
 
 
 def _outranked(winner: str | None, chosen_by: str | None) -> str:
-    """The reason against a back end that could have served."""
+    """Return the reason against a back end that could have served."""
     return {
         "config": f"config() prefers {winner}",
         "variable": f"BNORM_PREFER prefers {winner}",

@@ -17,6 +17,14 @@ CHOSEN_BY = {
 
 @dataclass(frozen=True)
 class Decision:
+    """What `explain` found out about one call. Print it for a table.
+
+    `backend` is the one that serves, or None, and `chosen_by` says what put it first. `rejected`
+    has the reasons against each other back end. `copies` lists the arrays that would be copied,
+    `kernel` describes the kernel, and `timings` has any stored tuning. `fallback` says where the
+    modules of `bnorm.torch` would run PyTorch's operator instead.
+    """
+
     problem: str
     backend: str | None  # None if nothing can serve
     chosen_by: str | None  # argument, config, variable, tuning, forward or default

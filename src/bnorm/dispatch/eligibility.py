@@ -23,7 +23,7 @@ def switches(name: str, op: str | None) -> list[str]:
 def objections(
     name: str, problem: Problem, library: Library, *, strict: bool = False, complete: bool = False
 ) -> list[str]:
-    """An empty list means that it can serve.
+    """Return the reasons why a back end cannot serve. An empty list means that it can.
 
     `strict` overrides the switches, as `backend=` does. Unless the list must be `complete`, a
     library that is ruled out already is not loaded; one that is switched off never is.
@@ -53,7 +53,10 @@ def _kernel(name: str, library: Library, variant: str, problem: Problem) -> Kern
 
 
 def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kernel | None:
-    """None if the back end fails. That drops it, unless the fault lies with this shape alone."""
+    """Return the kernel, or None if the back end fails.
+
+    A failure drops the back end, unless the fault lies with this shape alone.
+    """
     kernel = functools.partial(_kernel, name, library, variant)
     try:
         if problem.is_varied and problem.op == "backward":

@@ -22,7 +22,7 @@ def _version(text: str | None) -> api.Version:
 
 
 def predict(call: Call, strict: str | None, cudnn_version: str | None) -> Decision:
-    """By the rules that execution uses, with cuDNN and Triton taken to be installed and sound."""
+    """Decide by the rules of a real call, with cuDNN and Triton taken to be installed and sound."""
     problem, version = call.problem, _version(cudnn_version)
     against = {}
     for name in registry.ORDER:

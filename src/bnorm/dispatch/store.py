@@ -53,7 +53,7 @@ def _timing(fields: dict[str, Any]) -> Timing:
 
 
 def _read() -> Tunings | None:
-    """None if the file is there and cannot be used."""
+    """Return the stored tunings, or None if the file is there and cannot be used."""
     try:
         if path().stat().st_size > _MOST_BYTES:
             raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MB")

@@ -47,7 +47,7 @@ def key(problem: Problem, library: Library, of_module: bool = False) -> str:
 
 
 def stored(problem: Problem, library: Library, of_module: bool = False) -> tuple[Timing, ...]:
-    """The stored timings, fastest first: of the kernels, or of a module and PyTorch's own."""
+    """Return the stored timings, fastest first: of the kernels, or of a module and PyTorch's own."""
     if not is_tunable(problem) or not (known := store.known()):
         return ()
     return known.get(key(problem, library, of_module), ())
@@ -83,7 +83,7 @@ def why_stock(problem: Problem, library: Library) -> str | None:
 
 
 def _backward(problem: Problem, library: Library, name: str, variant: str) -> Kernel | None:
-    """The backward that would follow a forward on this back end."""
+    """Return the backward that would follow a forward on this back end."""
     then = problem.backward(name)
     for taker in (name, *registry.ORDER):
         if not eligibility.objections(taker, then, library):

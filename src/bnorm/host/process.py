@@ -52,7 +52,7 @@ def _processors() -> int:
 
 @functools.cache
 def default_threads() -> int:
-    """The processors that this process may run on, capped by its quota and `OMP_NUM_THREADS`."""
+    """Count the processors that this process may use, within its quota and `OMP_NUM_THREADS`."""
     limits = [_processors(), *_quotas()]
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if wanted.isdecimal():
@@ -62,7 +62,7 @@ def default_threads() -> int:
 
 @functools.cache
 def processor() -> str:
-    """Enough about the CPU to tell machines apart that share a home folder."""
+    """Return enough about the CPU to tell machines apart that share a home folder."""
     first = _read("/proc/cpuinfo").partition("\n\n")[0]
     fields = {
         k.strip(): v.strip() for k, _, v in (line.partition(":") for line in first.splitlines())
@@ -73,7 +73,7 @@ def processor() -> str:
 
 
 def free_memory() -> int | None:
-    """Bytes that could be used without swapping, or None where the system does not say."""
+    """Return bytes that could be used without swapping, or None where the system does not say."""
     limits = [
         int(line.split()[1]) << 10
         for line in _read("/proc/meminfo").splitlines()

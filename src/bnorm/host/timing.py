@@ -18,7 +18,9 @@ def interleaved_medians(
     finish: Callable[[], None] = lambda: None,
     after_round: Callable[[], None] = lambda: None,
 ) -> dict[Key, float]:
-    """Seconds a call. Sides take turns, so that a drift in the machine's speed touches all alike.
+    """Return each side's seconds for a call.
+
+    The sides take turns, so that a drift in the machine's speed touches all alike.
 
     `finish` waits for a device.
     """

@@ -127,9 +127,20 @@ class BatchNorm(Layer):
         out: Array = None,
         return_stats: bool = False,
     ) -> Array:
-        """y, or with `return_stats` y and the mean and biased variance that were used.
+        """Normalize x, and in training update the running statistics.
 
-        `training` defaults to the attribute of that name, which starts as False.
+        Args:
+            x: An array or a tensor.
+            training: Whether to use the batch's statistics. The default is the attribute of that
+                name, which starts as False.
+            residual, mask, out: As for `bnorm.forward`.
+            return_stats: Whether to return the mean and the biased variance that were used, too.
+
+        Returns:
+            y, or (y, mean, var).
+
+        Raises:
+            bnorm.Error: If an argument is bad. Nothing has then been written.
         """
         training = self.training if training is None else training
         if not isinstance(training, bool | np.bool_):
@@ -150,13 +161,29 @@ class BatchNorm(Layer):
         out: Grads | None = None,
         accumulate: bool | Iterable[str] = False,
     ) -> Grads:
-        """The gradients of the last call, as from `bnorm.backward`."""
+        """Compute the gradients of the last call.
+
+        Args:
+            dy, needs, out, accumulate: As for `bnorm.backward`.
+
+        Returns:
+            A `bnorm.Grads`.
+
+        Raises:
+            bnorm.Error: If an argument is bad, there was no call, its input has changed, or another
+                thread has called the layer since.
+        """
         return steps.backward(self, dy, needs, out, accumulate)
 
     def take_delta(self) -> dict[str, np.ndarray]:
-        """The deferred updates since the last take, under the names of `state_dict`.
+        """Take the deferred updates since the last take.
 
-        Like a gradient, a delta is subtracted: it is the old value less the new.
+        Returns:
+            The old values less the new, under the names of `state_dict`. Like a gradient, a delta
+            is subtracted.
+
+        Raises:
+            bnorm.Error: If the layer does not defer its updates.
         """
         if not self.deferred:
             raise BadValueError("this layer updates as it goes; make it with deferred=True")
@@ -166,7 +193,14 @@ class BatchNorm(Layer):
         return {name: old[name] - new[name] for name in old}
 
     def apply_delta(self, delta: Mapping[str, Array]) -> None:
-        """Subtract a delta, or an average of several, from the running statistics."""
+        """Subtract a delta from the running statistics.
+
+        Args:
+            delta: What `take_delta` gave, or an average of several.
+
+        Raises:
+            bnorm.Error: If it does not fit, or would make a statistic NaN or infinite.
+        """
         old = layer_state.statistics(self, self.running_mean, self.running_var)
         change = layer_state.checked(delta, {name: a.shape for name, a in old.items()}, "delta")
         with np.errstate(all="ignore"):
@@ -176,16 +210,34 @@ class BatchNorm(Layer):
         self.running_mean[...], self.running_var[...] = new
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the state, under the convention's own names."""
+        """Return copies of the state, under the convention's own names."""
         return layer_state.export(self)
 
     def load_state_dict(self, state: Mapping[str, Array], prefix: str = "") -> None:
-        """Take the entries whose names start with `prefix`. On an error nothing changes."""
+        """Take the parameters and the statistics from a state.
+
+        Args:
+            state: Arrays under the convention's own names.
+            prefix: Only the entries whose names start with this are read.
+
+        Raises:
+            bnorm.Error: If an entry is missing, extra or misshapen. The layer is then as it was.
+        """
         layer_state.restore(self, state, prefix)
         self._pending = None
 
     def to_convention(self, convention: str) -> Self:
-        """A copy with the same eps, axis and outputs, whose running statistics move as fast."""
+        """Translate the layer to another framework's rules.
+
+        Args:
+            convention: A name such as "torch" or "keras".
+
+        Returns:
+            A copy with the same eps, axis and outputs, whose running statistics move as fast.
+
+        Raises:
+            bnorm.Error: If the name is unknown, or a deferred update is pending.
+        """
         rule = conventions.named(convention)
         if self._pending is not None:
             raise BadValueError("a deferred update is pending; apply_delta(take_delta()) first")
@@ -202,15 +254,35 @@ class BatchNorm(Layer):
         return layer
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the options and the state to a versioned `.npz` file."""
+        """Write the options and the state to a versioned `.npz` file.
+
+        Args:
+            path: The file. An old one stays whole until the new one is complete.
+
+        Raises:
+            bnorm.Error: If the layer could not be loaded again, or the file is read-only.
+            OSError: If the file cannot be written.
+        """
         layer_state.save(BatchNorm, self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a layer that `save` wrote, in this release or an earlier one.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The layer.
+
+        Raises:
+            bnorm.Error: If the file is damaged, or is not a layer.
+            OSError: If it cannot be opened.
+        """
         return layer_state.load(cls, path)
 
     def memory_use(self) -> dict[str, int]:
-        """Bytes of each thing that the layer keeps between calls.
+        """Return the bytes of each thing that the layer keeps between calls, by its name.
 
         `saved_x` and `saved_residual` are the caller's arrays, which it keeps alive for backward.
         """

@@ -64,7 +64,7 @@ def unpacked(file: BinaryIO) -> tuple[dict[str, Any], Mapping[str, np.ndarray]]:
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
-    """The options and the arrays. A fault that the block finds in them is laid to the file."""
+    """Yield the options and the arrays. A fault that the block finds is blamed on the file."""
     with open(path, "rb") as file:
         try:
             yield unpacked(file)

@@ -59,7 +59,7 @@ def _float64(array: Array, name: str) -> np.ndarray:
 
 
 def statistics(layer: Layer, mean: Array, var: Array) -> dict[str, np.ndarray]:
-    """Running statistics in the form in which the layer's framework stores them."""
+    """Return running statistics in the form in which the layer's framework stores them."""
     *_, mean_name, var_name = conventions.named(layer.convention).names
     if not layer.use_log_std:
         return {mean_name: np.array(mean), var_name: np.array(var)}
@@ -107,7 +107,7 @@ def export(layer: Layer) -> dict[str, np.ndarray]:
 def checked(
     given: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], what: str
 ) -> dict[str, np.ndarray]:
-    """The entries as float64, or one error that names everything wrong with them."""
+    """Return the entries as float64, or one error that names everything wrong with them."""
     if not isinstance(given, Mapping):
         raise BadTypeError(f"{what} is of type {type(given).__name__}; pass a mapping of arrays")
     values = {name: _float64(given[name], name) for name in shapes if name in given}

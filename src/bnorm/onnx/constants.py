@@ -48,7 +48,7 @@ def array(tensor: onnx.TensorProto | onnx.SparseTensorProto, budget: Budget) -> 
 
 
 def _size(graph: onnx.GraphProto, feeds: Mapping[str, np.ndarray], opset: int) -> int | None:
-    """The values that the graph's one node would make, found without making them."""
+    """Count the values that the graph's one node would make, without making them."""
     described = onnx.GraphProto(name="constant", node=graph.node)
     for name, value in feeds.items():
         if value.size <= _SHORT:
@@ -70,7 +70,7 @@ def evaluate(
     opsets: dict[str, int],
     budget: Budget,
 ) -> dict[str, np.ndarray]:
-    """Each output, by its name."""
+    """Return each output, by its name."""
     names, operator = [name for name in node.output if name], node.op_type
     refusal = RunTimeValueError(f"its {operator} node cannot be evaluated")
     if operator not in _EVALUATED or node.domain:

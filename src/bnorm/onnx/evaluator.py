@@ -19,9 +19,8 @@ class BatchNormalization(OpRun):
         node, opset = self.onnx_node, self.run_params["opsets"][""]
         meaning = operator.Meaning.of(node, opset, linked_attributes or {})
         layer = operator.build_layer(operator.name_of(node), meaning, values, x.shape)
-        layer.skip_nonfinite = (
-            False  # The operator's outputs are the standard's, whatever they hold.
-        )
+        # The operator's outputs are the standard's, whatever they hold.
+        layer.skip_nonfinite = False
         y, mean, var = layer(x, return_stats=True)
         # The last output, before opset 14, is left open by ONNX. ONNX Runtime gives invstd.
         with np.errstate(all="ignore"):
@@ -42,7 +41,15 @@ class _Reference(ReferenceEvaluator):
 
 
 class Evaluator:
-    """`model` is a path or a ModelProto, and `fix_gamma` is as for `layers`."""
+    """Run a model, with bnorm for BatchNormalization and ONNX's reference for the rest.
+
+    Args:
+        model: A path or a ModelProto.
+        fix_gamma: The names of nodes whose scale is to act as 1.
+
+    Raises:
+        bnorm.Error: If the model is damaged or past a limit, or `fix_gamma` names no node.
+    """
 
     def __init__(self, model: loading.Source, *, fix_gamma: Iterable[str] = ()) -> None:
         loaded = loading.load(model)
@@ -52,5 +59,13 @@ class Evaluator:
             self._evaluator = _Reference(loaded)
 
     def run(self, outputs: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        """The named outputs, or all of them for None."""
+        """Run the model.
+
+        Args:
+            outputs: The names of the wanted outputs, or None for all of them.
+            feeds: An array for each input, by its name.
+
+        Returns:
+            The outputs, in order.
+        """
         return list(self._evaluator.run(None if outputs is None else list(outputs), dict(feeds)))

@@ -85,11 +85,19 @@ def nodes(
 
 
 def layers(model: loading.Source, *, fix_gamma: Iterable[str] = ()) -> Layers:
-    """Each BatchNormalization node of a model (a path or a ModelProto) as a ready layer.
+    """Make a layer of each BatchNormalization node in a model.
 
-    A layer's `training` is its node's mode. `fix_gamma` names nodes whose scale is to act as 1,
-    which MXNet's exporter fails to record. A node whose parameters are known only at run time is
-    listed in the result's `unresolved`, with a warning.
+    Args:
+        model: A path or a ModelProto.
+        fix_gamma: The names of nodes whose scale is to act as 1, which MXNet's exporter fails to
+            record.
+
+    Returns:
+        A dict from each node's first output to a `bnorm.BatchNorm` in the node's mode. A node whose
+        parameters are known only at run time is in its `unresolved`, with a warning.
+
+    Raises:
+        bnorm.Error: If the model is damaged or past a limit, or `fix_gamma` names no node.
     """
     result = as_layers(nodes(model, fix_gamma))
     if result.unresolved:

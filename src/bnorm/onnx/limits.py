@@ -29,7 +29,7 @@ def check_expansion(model: onnx.ModelProto) -> None:
     known, measured = functions(model), dict[Key, tuple[int, int]]()
 
     def measure(nodes: Iterable[onnx.NodeProto], depth: int) -> tuple[int, int]:
-        """Their number once expanded, and how far they nest."""
+        """Return their number once expanded, and how far they nest."""
         count = height = 0
         for node in nodes:
             if depth > DEEPEST:

@@ -90,7 +90,7 @@ def _read_external(tensor: onnx.TensorProto, source: Path | None) -> None:
 
 
 def _behind_parameters(model: onnx.ModelProto) -> set[str]:
-    """The names that a BatchNormalization's parameters may be computed from."""
+    """Return the names that a BatchNormalization's parameters may be computed from."""
     functions = {each.name for each in model.functions}
     makers, waiting, found = collections.defaultdict(list), list[str](), set[str]()
     for node in all_nodes(model):
@@ -128,7 +128,7 @@ def _use_default_domain(model: onnx.ModelProto) -> None:
 
 
 def load(source: Source, is_lean: bool = False) -> onnx.ModelProto:
-    """A copy of the model with all its data, or if it `is_lean`, what its BatchNorms need."""
+    """Return a copy of the model with all its data, or if it `is_lean`, what its BatchNorms need."""
     model, path, name = onnx.ModelProto(), None, "the model"
     if isinstance(source, onnx.ModelProto):
         model.CopyFrom(source)

@@ -17,7 +17,7 @@ from bnorm.onnx import importer, limits, loading, operator
 
 
 def _bodies(body: Any) -> Iterator[Any]:
-    """A graph or a function, and each graph in it."""
+    """Give a graph or a function, and each graph in it."""
     yield body
     for node in body.node:
         for _, graph in loading.subgraphs(node):
@@ -83,9 +83,18 @@ def _mend_spatial(model: onnx.ModelProto) -> None:
 
 
 def repair(model: loading.Source, *, fix_gamma: Iterable[str] = ()) -> onnx.ModelProto:
-    """A copy of the model (a path or a ModelProto) that any runtime gets right.
+    """Mend the faults that MXNet's exporter leaves in a model.
 
-    The scale of each node in `fix_gamma` becomes ones, and stays as it is for any other user.
+    Args:
+        model: A path or a ModelProto, which is not changed.
+        fix_gamma: The names of nodes whose scale becomes ones. It stays as it is for any other
+            user.
+
+    Returns:
+        A ModelProto that any runtime gets right.
+
+    Raises:
+        bnorm.Error: If the model is damaged or past a limit, or `fix_gamma` names no node.
     """
     repaired = loading.load(model)
     with limits.damage_is_an_error():

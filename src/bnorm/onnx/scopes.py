@@ -71,7 +71,7 @@ class Scope:
         return self._types.get(name)
 
     def _needs(self, name: str) -> list[Place]:
-        """The values that this one is made from."""
+        """Return the values that this one is made from."""
         if self.parent and (outer := self._outside(name)):
             return [(self.parent, outer)]
         node = self._sources.get(name)
@@ -103,7 +103,7 @@ class Scope:
             return {name: str(error)}
 
     def constant(self, name: str) -> np.ndarray:
-        """An initializer, or the result of nodes with constant inputs. Each is made once."""
+        """Return an initializer, or the result of nodes with constant inputs. Each is made once."""
         waiting, begun = [(self, name)], set[Place]()
         while waiting:
             place = scope, each = waiting[-1]
@@ -144,7 +144,7 @@ class Scope:
         return self._bodies.get(id(node))
 
     def walk(self) -> Iterator[tuple["Scope", onnx.NodeProto]]:
-        """Every node, with the nodes of a function once for each call."""
+        """Yield every node, with the nodes of a function once for each call."""
         for node in self._nodes:
             yield self, node
             for attribute, graph in loading.subgraphs(node):

@@ -26,7 +26,9 @@ def _varint(file: BinaryIO) -> int:
 
 
 def _split(file: BinaryIO, span: Span, wanted: int, least: int) -> tuple[bytes, list[Span]]:
-    """A message without the fields of one number that reach a size, and where their values lie."""
+    """Return a message without the fields of one number that reach a size, and where their values
+    lie.
+    """
     kept, found, (start, end) = [], [], span
     for number, head, body, stop in list(_fields(file, start, end)):
         if number == wanted and stop - body >= least:
@@ -37,7 +39,7 @@ def _split(file: BinaryIO, span: Span, wanted: int, least: int) -> tuple[bytes, 
 
 
 def _fields(file: BinaryIO, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Those that have a length: the number, the tag's start, and the value's start and end."""
+    """Yield each field that has a length: its number, its tag's start, and its value's span."""
     file.seek(at)
     while (head := file.tell()) < end:
         number, kind = divmod(_varint(file), 8)
@@ -56,7 +58,7 @@ def read(file: BinaryIO, span: Span) -> bytes:
 
 
 def skim(file: BinaryIO) -> tuple[onnx.ModelProto, dict[str, Span]]:
-    """The model, and by name, where the data lies that was left out."""
+    """Return the model, and by name, where the data lies that was left out."""
     rest, graphs = _split(file, (0, os.fstat(file.fileno()).st_size), _GRAPH, 0)
     model, left = onnx.ModelProto.FromString(rest), {}
     for graph in graphs:

@@ -39,16 +39,37 @@ def _activations_beside_layers(model: nn.Module) -> tuple[str, ...]:
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """Swap PyTorch's BatchNorm modules for bnorm's. Subclasses and frozen layers are left."""
+    """Swap PyTorch's BatchNorm modules for bnorm's, in place.
+
+    Args:
+        model: Any module. Its subclasses of BatchNorm and its frozen layers are left as they are.
+
+    Returns:
+        The model.
+
+    Raises:
+        bnorm.Error: If `model` is not a module.
+    """
     _take_all(model, with_subclasses=False)
     return model
 
 
 def fuse(model: nn.Module, recompute: bool = False) -> nn.Module:
-    """Give every BatchNorm bnorm's kernels, and one backward with the activation that follows it.
+    """Give every BatchNorm bnorm's kernels, and one backward with its activation, in place.
 
-    With `recompute`, a BatchNorm's result is not kept for backward, but rebuilt from its input.
-    `bnorm.torch.report(model)` says what was fused, what was not, and why.
+    On a GPU the work is left to PyTorch, unless Triton is preferred or a tuning chose it. `report`
+    says what was fused, what was not, and why.
+
+    Args:
+        model: Any module.
+        recompute: Whether to drop each BatchNorm's result, and rebuild it from its input for
+            backward. That saves memory on any device.
+
+    Returns:
+        The model.
+
+    Raises:
+        bnorm.Error: If `model` is not a module, or `recompute` is not True or False.
     """
     if not isinstance(recompute, bool):
         raise BadTypeError(f"recompute is {recompute!r}; use True or False")
@@ -60,10 +81,19 @@ def fuse(model: nn.Module, recompute: bool = False) -> nn.Module:
 
 
 def revert(model: nn.Module) -> nn.Module:
-    """Give back PyTorch's own modules, and the model's own classes. No output changes.
+    """Give back PyTorch's own modules and the model's own classes, in place. No output changes.
 
     A layer with an option becomes a subclass of PyTorch's that keeps it. Someone else's subclass
     that bnorm synchronizes, or has given an option, stays bnorm's.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The model.
+
+    Raises:
+        bnorm.Error: If `model` is not a module.
     """
     for module in modules_of(model):
         if isinstance(module, Ours):

@@ -105,7 +105,7 @@ class Binding:
     def descriptors(
         self, order: int, dtype: str, dims: tuple[int, ...], mode: int
     ) -> tuple[Handle, Handle]:
-        """Of the tensors, and of the per-channel arrays."""
+        """Give the descriptors of the tensors and of the per-channel arrays."""
         tensor, per_channel = self._descriptor(), self._descriptor()
         self.call("cudnnSetTensor4dDescriptor", tensor, order, DTYPES[dtype], *dims)
         self.call("cudnnDeriveBNTensorDescriptor", per_channel, tensor, mode)

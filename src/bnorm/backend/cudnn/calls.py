@@ -27,7 +27,7 @@ class _Prepared:
         self._new_vectors = library.allocator(form, problem.device)
 
     def _vectors(self, *values: Array) -> tuple[Array, list[int]]:
-        """Six vectors of cuDNN's type, the first ones filled, and their addresses."""
+        """Return six vectors of cuDNN's type, the first ones filled, and their addresses."""
         block = self._new_vectors(None)
         for row, value in enumerate(values):
             block[row] = value

@@ -12,7 +12,7 @@ from bnorm.definition.problem import Problem
 
 
 def copiers(nbytes: int, threads: int, compiled: bool = True) -> dict[str, Callable[[], object]]:
-    """Several ways to copy, since the fastest depends on the size and the machine."""
+    """Return several ways to copy, since the fastest depends on the size and the machine."""
     size = -(-nbytes // 4)
     allocate = NUMPY.allocator(Form((size,), (1,), "float32"), "cpu")
     source, target = allocate(None), allocate(None)

@@ -30,7 +30,7 @@ def padded(mask: np.ndarray, problem: Problem, tiling: Tiling) -> np.ndarray:
 
 
 def samples(mask: np.ndarray, problem: Problem, counts: np.ndarray) -> np.ndarray:
-    """For each run, where some true values of its first channel lie in it. -1 if it has none."""
+    """Return the places of some true values of each run's first channel, or -1 for none."""
     true = mask.nonzero()[0]
     if not len(true):
         return np.full((len(counts), SAMPLES), -1)

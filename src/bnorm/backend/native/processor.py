@@ -39,7 +39,7 @@ class Target(NamedTuple):
 
 @functools.cache
 def target() -> Target:
-    """The host, unless Numba's variables name another processor."""
+    """Return the host, unless Numba's variables name another processor."""
     import llvmlite.binding as llvm
 
     cpu = os.environ.get("NUMBA_CPU_NAME")

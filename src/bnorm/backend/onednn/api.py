@@ -150,7 +150,7 @@ class Binding:
         return (name.value or b"").decode()
 
     def extra_memory(self, descriptor: Handle, query: int) -> tuple[int, int]:
-        """The description of the workspace or the scratchpad, and its size in bytes."""
+        """Return the description of the workspace or the scratchpad, and its size in bytes."""
         description = self._query_desc(descriptor, query, 0)
         return description, self._size(description) if description else 0
 

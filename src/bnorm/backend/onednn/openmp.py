@@ -14,7 +14,7 @@ from bnorm.host import openmp, process
 
 
 def runtimes(dnnl: ctypes.CDLL) -> list[ctypes.CDLL]:
-    """The OpenMP that the library is linked to, or on Windows each one that it may be."""
+    """Return the OpenMP that the library is linked to, or on Windows each one that it may be."""
     if sys.platform == "win32":
         found = openmp.loaded_on_windows()
     else:
@@ -25,7 +25,7 @@ def runtimes(dnnl: ctypes.CDLL) -> list[ctypes.CDLL]:
 
 
 def granted(runtimes: list[ctypes.CDLL], wanted: int) -> int:
-    """The size of the team that a parallel region would get from this thread."""
+    """Return the size of the team that a parallel region would get from this thread."""
     for omp in runtimes:
         if omp.omp_in_parallel() or not process.openmp_is_safe:
             return 1

@@ -64,7 +64,7 @@ class Compiler:
         return (NUMPY.address if type(array) is np.ndarray else self._address)(array) or no_memory()
 
     def unused(self, other: Any) -> Any:
-        """For a pointer that the kernel is told not to follow."""
+        """Return a value for a pointer that the kernel is told not to follow."""
         return 0
 
     def is_aligned(self, *tensors: Any) -> bool:

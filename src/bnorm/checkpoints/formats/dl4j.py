@@ -165,7 +165,7 @@ def _bytes(file: IO[bytes], size: int) -> bytes:
 
 
 def _buffer(file: IO[bytes]) -> tuple[int, np.dtype[Any]]:
-    """The count and the type of the values that follow."""
+    """Return the count and the type of the values that follow."""
 
     def text() -> str:
         return _bytes(file, *struct.unpack(">H", _bytes(file, 2))).decode()

@@ -81,7 +81,7 @@ class Params:
         return dtype_named(_TYPES[code])
 
     def _place(self) -> _Place | None:
-        """None for an array that is absent or sparse."""
+        """Step over the next array, and return its place unless it is absent or sparse."""
         start, indexes, stored = self._number("I"), 0, None
         if start in (_WITH_STORAGE, _NUMPY_MODE):
             indexes = _INDEX_ARRAYS.get(self._number("i"), 0)

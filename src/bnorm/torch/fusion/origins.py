@@ -54,7 +54,11 @@ class ByPyTorch:
             mean, invstd = internals.saved_statistics(z.grad_fn)
             # The operator multiplies by weight / sqrt(var + eps), which so has the same bits.
             wide = torch.promote_types(x.dtype, torch.float32)
-            mean, invstd, bias = mean.to(wide), invstd.to(wide), bias if bias is None else bias.to(wide)
+            mean, invstd, bias = (
+                mean.to(wide),
+                invstd.to(wide),
+                bias if bias is None else bias.to(wide),
+            )
             weight = invstd if weight is None else invstd * weight
             var, eps, self._measures = torch.zeros_like(invstd), 1.0, False
         self._vectors, self._eps = (weight, bias, mean, var), eps

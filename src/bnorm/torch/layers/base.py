@@ -42,7 +42,7 @@ def _in_half_types(*tensors: Maybe) -> list[Tensor]:
 
 
 def _widen(tensors: list[Tensor]) -> None:
-    """Each stays the same object, in float32."""
+    """Turn the tensors into float32. Each stays the same object."""
     for tensor in tensors:
         tensor.data = tensor.data.float()
         if tensor.grad is not None:

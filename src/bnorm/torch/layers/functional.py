@@ -39,11 +39,20 @@ def batch_norm(
     mask: Maybe = None,
     ghost: int | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.batch_norm`, then the residual is added and the activation applied.
+    """Do as `torch.nn.functional.batch_norm` does, then add the residual and apply the activation.
 
-    `momentum` and `eps` default to the convention's: 0.1 and 1e-5 for "torch". The other options
-    are those of the modules. Statistics in a half type are an error with a momentum that they would
-    round away.
+    Args:
+        input, running_mean, running_var, weight, bias, training: As in PyTorch.
+        momentum, eps: They default to the convention's, which are 0.1 and 1e-5 for "torch".
+        activation, residual, axis, convention, skip_nonfinite, update_once, mask, ghost: As in
+            `BatchNorm2d` and its forward.
+
+    Returns:
+        The result, in the input's dtype.
+
+    Raises:
+        bnorm.Error: If an argument is bad, or statistics in a half type would round the momentum
+            away. Nothing has then been written.
     """
     if not isinstance(input, Tensor):
         raise BadTypeError(f"input is of type {type(input).__name__}; pass a tensor")

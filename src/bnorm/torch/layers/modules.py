@@ -57,7 +57,18 @@ class SyncBatchNorm(Base):
     def convert_sync_batchnorm(
         cls, module: nn.Module, process_group: ProcessGroup | None = None
     ) -> nn.Module:
-        """Make every BatchNorm of the model take its statistics so, in place."""
+        """Make every BatchNorm of a model take its statistics across processes, in place.
+
+        Args:
+            module: Any module.
+            process_group: The processes whose batches count as one. By default they are all.
+
+        Returns:
+            The module.
+
+        Raises:
+            bnorm.Error: If a layer's forward has been replaced. Nothing has then been changed.
+        """
         return takeover.synchronize(module, process_group)
 
 

@@ -35,7 +35,7 @@ class Groups:
         self._mask, self._ghost = None if mask is None else mask.unsqueeze(-1), ghost
 
     def only(self, values: Tensor) -> Tensor:
-        """0 at the positions that do not count, whatever they hold, and in every derivative."""
+        """Put 0 at the positions that do not count, whatever they hold, and in every derivative."""
         return values if self._mask is None else torch.where(self._mask, values, 0)
 
     def _total(self, values: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class Groups:
         return spread.reshape(samples, *[1] * (values.dim() - 2), channels)
 
     def mean(self, values: Tensor) -> Tensor:
-        """Of each value's group, in a shape that broadcasts against them."""
+        """Return the mean of each value's group, in a shape that broadcasts against the values."""
         counts = self._total(self.only(values.new_ones(*values.shape[:-1], 1)))
         return self._total(self.only(values)) / counts.clamp(min=1)
 

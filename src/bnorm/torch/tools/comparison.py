@@ -92,10 +92,21 @@ def _peak(step: Callable[[], object]) -> int:
 
 
 def compare(model: nn.Module, *inputs: Any, recompute: bool = False, **keywords: Any) -> Comparison:
-    """Run `model(*inputs, **keywords)` as PyTorch would and as `fuse` would, on copies.
+    """Run a model as PyTorch would and as `fuse` would, on copies.
 
-    In training mode a step is forward and backward; in eval mode, forward without gradients. The
-    result has `error`, `speedup` and `memory`, and prints as a table. `recompute` is for `fuse`.
+    In training mode a step is forward and backward. In eval mode it is a forward without gradients.
+
+    Args:
+        model: Any module, which is left as it was.
+        *inputs, **keywords: The model's arguments.
+        recompute: As for `fuse`.
+
+    Returns:
+        A record of the largest `error`, the `speedup`, and the peak `memory` as a share of stock's.
+        Print it for a table.
+
+    Raises:
+        bnorm.Error: If `model` is not a module, or returns no tensor.
     """
     modules_of(model)
     stock = conversion.revert(copy.deepcopy(model))

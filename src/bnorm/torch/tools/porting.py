@@ -19,11 +19,19 @@ def as_module(activation: activations.Activation) -> nn.Module:
 
 
 def from_layer(layer: BatchNorm, rank: int) -> nn.Module:
-    """A stock PyTorch module with the layer's outputs, for channels-first input of that rank.
+    """Make a PyTorch module that gives a layer's outputs, for channels-first input.
 
-    A fixed or missing gamma is written as ones, which do not train. The module is in the layer's
-    mode. With an activation, or values for each activation, it is a `Sequential`. With
-    `use_global_stats`, `ghost` or `renorm`, it is a subclass of PyTorch's that keeps those.
+    Args:
+        layer: A `bnorm.BatchNorm`. A fixed or missing gamma is written as ones, which do not train.
+        rank: The number of the input's dimensions.
+
+    Returns:
+        A stock module in the layer's mode. With an activation, or values for each activation, it is
+        a `Sequential`. With `use_global_stats`, `ghost` or `renorm`, it is a subclass of PyTorch's
+        that keeps those.
+
+    Raises:
+        bnorm.Error: If `layer` is no such layer, or PyTorch has no module for that rank.
     """
     if not isinstance(layer, BatchNorm):
         raise BadTypeError(f"layer is of type {type(layer).__name__}; pass a bnorm.BatchNorm")

@@ -94,7 +94,7 @@ def _helpers(module: nn.Module) -> tuple[Any, ...]:
 
 
 def _visit(module: nn.Module, prefix: str, found: dict[str, Outcome]) -> None:
-    """Trace the whole; failing that, without entering helpers; failing that, each child."""
+    """Trace the whole module. If that fails, try without entering helpers, and then each child."""
     if not any(map(is_layer, module.modules())):
         return
     for is_retry in False, True:
