@@ -1,6 +1,7 @@
 import importlib
 import os
 import sys
+import zlib
 from pathlib import Path
 
 # Set before bnorm is imported: the user's own settings and tunings must not reach the tests.
@@ -114,6 +115,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         rig = getattr(getattr(item, "callspec", None), "params", {}).get("rig")
         if rig in SLOW_RIGS and item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.sweep)
+        thinned = item.get_closest_marker("one_in")
+        if (
+            thinned
+            and not item.get_closest_marker("gpu")
+            and zlib.crc32(item.name.encode()) % thinned.args[0]
+        ):
             item.add_marker(pytest.mark.sweep)
 
 

@@ -25,6 +25,7 @@ def assembly(*spec):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=[cpu for _, cpu, _, _ in TARGETS])
+@pytest.mark.sweep
 def test_streaming_stores_reach_the_machine_code(target):
     *target, instruction = target
     program = f"""

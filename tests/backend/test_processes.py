@@ -128,6 +128,7 @@ def test_every_half_value_converts_exactly():
     assert python(HALVES).stdout == str(processor.target().notable_features)
 
 
+@pytest.mark.sweep
 def test_a_processor_without_avx_or_f16c():
     assert python(HALVES, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="").stdout == "[]"
 

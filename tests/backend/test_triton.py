@@ -26,7 +26,10 @@ COUNTED = [
 
 @pytest.mark.parametrize(
     ("architecture", "scenarios"),
-    [(90, COUNTED), (80, ["other_types_and_activations", "variations"])],
+    [
+        (90, COUNTED),
+        pytest.param(80, ["other_types_and_activations", "variations"], marks=pytest.mark.sweep),
+    ],
 )
 def test_on_a_stub_driver(architecture, scenarios, tmp_path):
     script, scenarios = DATA.parent / "backend/triton_on_a_stub.py", [*scenarios, "machine_code"]

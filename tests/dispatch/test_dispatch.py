@@ -279,6 +279,7 @@ def test_the_cache_counts_hits_and_misses(fresh):
     assert after.bytes > before.bytes == 0
 
 
+@pytest.mark.sweep
 def test_ten_thousand_shapes_compile_nothing_and_keep_memory_flat(fresh, monkeypatch):
     bnorm.forward(X)
     monkeypatch.setattr(building, "_compile", fail(AssertionError("compiled")))

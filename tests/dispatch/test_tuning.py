@@ -160,7 +160,7 @@ for n in range(25):
 
 
 def test_a_later_process_measures_nothing(own_cache):
-    assert "Tuning" in command("tune", "8x16x4x4", "--op", "train", **own_cache).stderr
+    assert "wins" in command("tune", "8x16x4x4", "--op", "train", **own_cache).stdout
     code = """
         import bnorm, bnorm.dispatch.tuning, numpy as np
         bnorm.dispatch.tuning.measure = None

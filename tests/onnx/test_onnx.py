@@ -83,6 +83,7 @@ def test_light_networks_import_whole(path):
 
 
 @pytest.mark.parametrize("name", ["resnet50", "shufflenet", "inception_v2", "densenet121"])
+@pytest.mark.sweep
 def test_light_networks_run(name):
     proto = onnx.load(LIGHT / f"light_{name}.onnx")
     known = {tensor.name for tensor in proto.graph.initializer}

@@ -16,6 +16,7 @@ import bnorm
 import bnorm.torch as bt
 
 RANK, DEVICE = int(sys.argv[1]), sys.argv[3]
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 torch.backends.cudnn.allow_tf32 = False  # Its rounding is far beyond the tolerances here.
 
 
@@ -141,7 +142,7 @@ def one_collective_each_way():
     module = bt.SyncBatchNorm(3, device=DEVICE)
     # An empty process whose input needs no gradient must still take part.
     x = torch.randn(4 * RANK, 3, device=DEVICE, requires_grad=RANK > 0)
-    names = "all_gather", "all_reduce"
+    names = GATHER, "all_reduce"
     spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in names}
     with mock.patch.multiple(dist, **spies):
         y = module(x)

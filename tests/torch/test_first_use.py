@@ -250,6 +250,7 @@ USES = {
 @pytest.mark.parametrize("mode", ["training", "no_grad"])
 @pytest.mark.parametrize("after", ["relu", "add"])
 @pytest.mark.parametrize("is_second", [False, True])
+@pytest.mark.one_in(3)
 def test_any_use(use, mode, after, is_second):
     def path(m, x, r):
         z = m.bn(x) + r if after == "add" else m.bn(x)

@@ -60,6 +60,7 @@ def test_alone_it_is_plain_batch_norm():
     torch.testing.assert_close(bt.SyncBatchNorm(3)(x), torch.nn.BatchNorm1d(3)(x))
 
 
+@pytest.mark.sweep
 def test_the_example_under_torchrun():
     example = DATA.parents[1] / "examples" / "sync_batch_norm.py"
     launcher = (

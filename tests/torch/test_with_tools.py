@@ -310,6 +310,7 @@ def test_vmap_over_an_ensemble(change, training):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.sweep
 def test_compiled_autograd_after_an_eager_forward(recompute):
     def program(model, x):
         y = model(x)

@@ -124,7 +124,9 @@ def _new_plan(key: Hashable, describe: Callable[..., Call], *given: Any, strict:
     try:
         plan = Plan(call, strict_backend(strict))
     except UnsupportedError as error:
-        if key is not None and (strict is None or call.problem.device != "cpu"):
+        # A small stack is one thread's trouble, and a named back end may only have failed once.
+        is_lasting = not _stack.is_small and (strict is None or call.problem.device != "cpu")
+        if key is not None and is_lasting:
             ask = call.library.conditions(call.problem.device)
             _refusals.keep(key, _Refusal(ask, ask(), str(error)))
         raise

@@ -47,7 +47,7 @@ def key(problem: Problem, library: Library, of_module: bool = False) -> str:
 
 
 def stored(problem: Problem, library: Library, of_module: bool = False) -> tuple[Timing, ...]:
-    """Return the stored timings, fastest first: of the kernels, or of a module and PyTorch's own."""
+    """Return the stored timings, fastest first, of the kernels or of a module and PyTorch's."""
     if not is_tunable(problem) or not (known := store.known()):
         return ()
     return known.get(key(problem, library, of_module), ())

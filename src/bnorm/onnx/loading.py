@@ -128,7 +128,7 @@ def _use_default_domain(model: onnx.ModelProto) -> None:
 
 
 def load(source: Source, is_lean: bool = False) -> onnx.ModelProto:
-    """Return a copy of the model with all its data, or if it `is_lean`, what its BatchNorms need."""
+    """Return a copy of the model with all its data, or only its BatchNorms' if it `is_lean`."""
     model, path, name = onnx.ModelProto(), None, "the model"
     if isinstance(source, onnx.ModelProto):
         model.CopyFrom(source)

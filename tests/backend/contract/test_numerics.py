@@ -28,6 +28,7 @@ def check(rig, random, x, layout, dy=None, weight=None, **options):
 @pytest.mark.parametrize(
     ("dtype", "activation"), [(np.float32, None), (np.float32, "relu"), (np.float64, None)]
 )
+@pytest.mark.one_in(2)
 def test_noise_on_an_offset(rig, random, layout, offset, dtype, activation):
     check(
         rig,
@@ -104,6 +105,7 @@ def test_a_stored_variance_beyond_float16(rig, random, layout):
     ("dtype", "activation"),
     [*((d, None) for d in DTYPES), *((np.float32, a) for a in TABLE)],
 )
+@pytest.mark.one_in(5)
 def test_a_bad_value_spoils_its_own_channel_only(rig, random, layout, bad, dtype, activation):
     shape, others = (4, 5, 6, 6), [0, 1, 3, 4]
     x, dy = noise(random, shape, dtype, layout), noise(random, shape, dtype, layout)

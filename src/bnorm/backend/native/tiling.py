@@ -148,7 +148,7 @@ def _whole_vectors(length: int) -> int:
 
 
 def _even_share(total: int, most: int, step: int = 1) -> int:
-    """Return a share of at most `most` that cuts `total` evenly: a multiple of `step` if one fits."""
+    """Return a share of up to `most` that cuts `total` evenly, in whole `step`s if one fits."""
     if total <= most:
         return total
     step = step if step <= most else 1

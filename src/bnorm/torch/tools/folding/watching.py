@@ -163,7 +163,8 @@ class Watch(torch.overrides.TorchFunctionMode):
                     stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             stack.enter_context(self)
             results = call()
-        gc.collect()
+        if any(tensor() is not None for tensor, _ in self._sources.values()):
+            gc.collect()  # A result that only a cycle holds has no user.
         return results
 
     def coarsest(self) -> float:
