@@ -27,7 +27,7 @@ def step(function, module, *inputs):
     """The output, every gradient, and the state afterwards."""
     inputs = [t.detach().requires_grad_() for t in inputs]
     y = function(*inputs)
-    dy = torch.linspace(-1, 2, y.numel()).sin().reshape(y.shape).to(y.dtype)
+    dy = torch.linspace(-1, 2, y.numel()).sin().reshape(y.shape).to(y.device, y.dtype)
     return (
         y,
         torch.autograd.grad(y, [*inputs, *module.parameters()], dy),

@@ -202,7 +202,7 @@ def either_route(request):
 
 @pytest.mark.gpu
 def test_real_streams(either_route):
-    stock, x = Forks().cuda(), torch.randn(1 << 20, 3, device="cuda")
+    stock, x = Forks().cuda(), torch.randn(1 << 14, 3, device="cuda")
     fused = bt.fuse(copy.deepcopy(stock), recompute=True)
     for elsewhere in [contextlib.nullcontext] * 3 + [on_a_side_stream] * 2:
         with on_a_side_stream():

@@ -139,15 +139,17 @@ def test_a_refusal_is_settled_once(unserved, change, training):
     the_long_way.assert_not_called()
 
 
-def test_options_hold_on_pytorchs_operator(unserved):
-    options = {"activation": "silu", "convention": "mxnet"}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_options_hold_on_pytorchs_operator(unserved, dtype):
+    options = {"activation": "silu", "convention": "mxnet", "dtype": dtype}
     layer, x = bt.BatchNorm1d(3, **options).to(unserved), torch.randn(2, 8, 3)
     twin = copy.deepcopy(layer).cpu()
     for batch in *x, x[0] * torch.inf:
         got = layer(batch.to(unserved)).cpu()
         with bnorm.config(disable=()):
             assert_close(got, twin(batch), equal_nan=True)
-    assert_close(layer.cpu().state_dict(), twin.state_dict())
+    assert_close(layer.eval()(x[0].to(unserved)).cpu(), twin.eval()(x[0]))
+    same(layer.cpu().state_dict(), twin.state_dict())
     assert layer.num_batches_tracked == 2
 
 

@@ -223,7 +223,9 @@ def _dispatch(request: Request, record: Record | None) -> Tensor:
 
     if torch.compiler.is_compiling():
         return _in_operations(route, request)
-    if record is not None and request.needs_gradient:
+    # A checkpoint's second forward may run on a thread that lacks the first one's settings.
+    is_repeated = internals.saved_tensor_hooks() and internals.is_second_forward()
+    if record is not None and request.needs_gradient and not is_repeated:
         (records.note_left if route is Route.LEFT else records.note_unfused)(record, reason)
     if (
         request.needs_gradient

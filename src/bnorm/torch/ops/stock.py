@@ -23,17 +23,27 @@ def can_call(request: Request) -> bool:
         return True
     if request.options.variation is not None or running.factor is None or running.skip_nonfinite:
         return False
+    buffers = (each for each in (running.mean, running.var) if each is not None)
+    if not request.is_twin and any(each.dtype != _wide_type(request.inputs.x) for each in buffers):
+        return False
     return running.rule.unbiased or (running.mean is not None and torch.compiler.is_exporting())
 
 
+def _wide_type(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _in_wide_type(inputs: Inputs) -> Inputs:
+    x, *vectors, residual = inputs
+    dtype = _wide_type(x)
+    return Inputs(
+        x, *(v if v is None or v.dtype == dtype else v.to(dtype) for v in vectors)
+    )._replace(residual=residual)
+
+
 def in_one_type(request: Request) -> Request:
-    """PyTorch wants parameters of the statistics' type, which bnorm's own layers keep wider."""
-    inputs = request.inputs
-    stored = inputs.mean if request.running is None else request.running.mean
-    if request.is_twin or stored is None or stored.dtype != torch.float32:
-        return request
-    weight, bias = (each if each is None else each.float() for each in (inputs.weight, inputs.bias))
-    return request._replace(inputs=inputs._replace(weight=weight, bias=bias))
+    """PyTorch wants all the vectors in one type, where bnorm's own layers take any mixture."""
+    return request if request.is_twin else request._replace(inputs=_in_wide_type(request.inputs))
 
 
 def _train(x: Tensor, weight: Maybe, bias: Maybe, running: Running, eps: float) -> Tensor:
@@ -121,14 +131,13 @@ def recognize(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, the mean and the biased variance, as `composite.forward` does."""
-    x, weight, bias, mean, var, residual = inputs
+    x, weight, bias, mean, var, residual = _in_wide_type(inputs)
     axis, training = options.axis, mean is None
     assert isinstance(axis, int)
     moved = x if axis == 1 else x.movedim(axis, 1)
     if training:
         # With a momentum of 1 it leaves the batch's statistics in these, the variance unbiased.
-        like = next((p for p in (weight, bias) if p is not None), x)
-        mean, var = like.new_zeros(moved.shape[1]), like.new_zeros(moved.shape[1])
+        mean, var = (x.new_zeros(moved.shape[1], dtype=_wide_type(x)) for _ in range(2))
     z = torch.batch_norm(
         moved, weight, bias, mean, var, training, 1.0, options.eps, torch.backends.cudnn.enabled
     )
