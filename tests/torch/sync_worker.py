@@ -14,6 +14,8 @@ from twins import NormAct, fusions, network, same
 
 import bnorm
 import bnorm.torch as bt
+from bnorm.torch.fusion import origins
+from bnorm.torch.ops import leaving
 
 RANK, DEVICE = int(sys.argv[1]), sys.argv[3]
 GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -227,6 +229,53 @@ def fused_blocks(recompute=False):
 def recomputing():
     fused_blocks(recompute=True)
     data_parallel_and_fused(recompute=True)
+
+
+def pytorchs_sync_operators():
+    """PyTorch has these for GPUs alone, so here they are for a matrix on any device."""
+
+    def gather(x, means, invstds, running_mean, running_var, momentum, eps, counts):
+        total = counts.sum()
+        mean = counts @ means / total
+        var = counts @ (invstds**-2 - eps + (means - mean) ** 2) / total
+        running_mean.data.lerp_(mean, momentum)
+        running_var.data.lerp_(var * total / (total - 1), momentum)
+        return mean, (var + eps).rsqrt()
+
+    def sums(dy, x, mean, invstd, weight, *needs):
+        product = (dy * (x - mean)).sum(0)
+        return dy.sum(0), product, product * invstd, dy.sum(0)
+
+    def dx(dy, x, mean, invstd, weight, of_dy, product, counts):
+        return (dy - (of_dy + (x - mean) * invstd**2 * product) / counts.sum()) * invstd * weight
+
+    return {
+        "batch_norm_stats": lambda x, eps: (x.mean(0), (x.var(0, False) + eps).rsqrt()),
+        "batch_norm_gather_stats_with_counts": gather,
+        "batch_norm_elemt": lambda x, w, b, mean, invstd, eps: (x - mean) * invstd * w + b,
+        "batch_norm_backward_reduce": sums,
+        "batch_norm_backward_elemt": dx,
+    }
+
+
+def left_to_pytorch_on_a_gpu():
+    torch.manual_seed(4)
+    stock = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(), nn.Linear(3, 3, bias=False)).to(DEVICE)
+    lean = bt.fuse(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock)), recompute=True)
+    x = torch.randn(12, 3).to(DEVICE)
+    with (
+        bnorm.config(prefer=()),
+        mock.patch.object(leaving, "is_on_a_gpu", return_value=True),
+        mock.patch.multiple(torch, **pytorchs_sync_operators()),
+        mock.patch.object(origins, "_finish", wraps=origins._finish) as rebuilt,
+    ):
+        stock(x).sin().sum().backward()
+        lean(x.chunk(3)[RANK]).sin().sum().backward()
+    for ours, theirs in zip(lean.parameters(), stock.parameters(), strict=True):
+        dist.all_reduce(ours.grad)
+        same(ours.grad, theirs.grad)
+    same(lean.state_dict(), stock.state_dict())
+    assert (rebuilt.call_count, bt.report(lean)[0].reason) == (1, leaving.ON_A_GPU)
 
 
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=200), 3, RANK)

@@ -25,6 +25,7 @@ SCENARIOS = [
     "recalibrating_synchronized_layers",
     "a_subclass_that_cannot_be_synchronized",
     "without_kernels",
+    "left_to_pytorch_on_a_gpu",
 ]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
@@ -40,6 +41,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 )
 def test_three_processes(tmp_path, device, scenarios):
     variables = LOOPBACK | {"TRITON_INTERPRET": str(int(scenarios == ["on_triton"]))}
+    variables |= {"BNORM_PREFER": "triton" if device == "cuda" else ""}
     worker = DATA.parent / "torch/sync_worker.py"
     children = [
         start(worker, rank, tmp_path / "store", device, *scenarios, **variables)

@@ -296,6 +296,9 @@ def saved_under(node: Node, name: str) -> tuple[SavedTensor, ...]:
 
 def saved_statistics(node: Any) -> tuple[Tensor, Tensor]:
     """Return the mean and invstd that PyTorch's BatchNorm has saved in training."""
+    if node.name() == "SyncBatchNormBackward":
+        _, _, mean, invstd, _ = node.saved_tensors
+        return mean, invstd
     return node._saved_result1, node._saved_result2
 
 

@@ -187,7 +187,7 @@ def _on_stock(request: Request, record: Record | None, reason: str) -> Tensor:
     """Take the route `LEFT`, and let the next call like this one come straight to the operator."""
     inputs, options = request.inputs, request.options
     recomputes = record is not None and record["recompute"] and options.variation is None
-    if recomputes and request.needs_gradient and request.peers is None:
+    if recomputes and request.needs_gradient and inputs.x.numel():
         bare = request._replace(
             inputs=inputs._replace(residual=None), options=options._replace(activation=None)
         )
