@@ -38,7 +38,7 @@ def cases(is_small: bool = False) -> list[Case]:
     """What matters most comes first, in case time runs out. Compiling takes the longest."""
     models = [
         {"model": name, "work": work, "sides": sides, "layout": "NHWC", "dtype": "float16"}
-        | {"shape": (4 + batch // 64, 3, 64, 64) if is_small else (batch, 3, 224, 224)}
+        | {"shape": (8 + batch // 128, 3, 32, 32) if is_small else (batch, 3, 224, 224)}
         for (work, batch, sides), name in itertools.product(WORK, MODELS)
     ]
     shapes = [(4, 16, 8, 8)] if is_small else SHAPES

@@ -44,7 +44,7 @@ def test_a_model_whose_batch_norms_give_zeros_is_caught(monkeypatch):
         model[1].register_forward_hook(lambda module, args, z: 0 * z)
         return model
 
-    layers = nn.Conv2d(3, 4, 64), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(4, 1000)
+    layers = nn.Conv2d(3, 4, 32), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(4, 1000)
     monkeypatch.setitem(cases.networks.NETWORKS, "ResNet-50", lambda: (Small(*layers), []))
     case = next(each for each in gpu.cases(is_small=True) if "model" in each)
     case |= {"device": "cpu", "dtype": "float32", "sides": ["recompute"]}
