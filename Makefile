@@ -67,7 +67,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(PIP) --editable '.[dev]' '$(TORCH)'
+	$(PIP) --editable '.[test]' '$(TORCH)'
 	touch $@
 
 $(MODELS)/.ready: pyproject.toml

@@ -113,9 +113,7 @@ class Library(ABC):
 
     @abstractmethod
     def flat(self, array: Array) -> Array:
-        """Return a dense array's values in the order of memory, as a view of the same kind as
-        `block`.
-        """
+        """Return a dense array's values in the order of memory, as a view of `block`'s kind."""
 
     @abstractmethod
     def view(self, row: Array, form: Form) -> Array:

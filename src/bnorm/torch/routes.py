@@ -79,7 +79,7 @@ def _repeat_on_stock(arrays: Arrays, conditions: Hashable, record: Record | None
     return settled.call(arrays)
 
 
-def skips(x: object, record: Record | None) -> bool:
+def leaves_to_its_own_forward(x: object, record: Record | None) -> bool:
     """Whether a fused layer that has a forward of its own can simply run that, as on a GPU."""
     if record is None or type(x) is not Tensor or not leaving.is_on_a_gpu(x):
         return False
@@ -223,23 +223,14 @@ def _dispatch(request: Request, record: Record | None) -> Tensor:
 
     if torch.compiler.is_compiling():
         return _in_operations(route, request)
+    has_hooks = request.needs_gradient and internals.saved_tensor_hooks() is not None
     # A checkpoint's second forward may run on a thread that lacks the first one's settings.
-    is_repeated = internals.saved_tensor_hooks() and internals.is_second_forward()
-    if record is not None and request.needs_gradient and not is_repeated:
+    if record and request.needs_gradient and not (has_hooks and internals.is_second_forward()):
         (records.note_left if route is Route.LEFT else records.note_unfused)(record, reason)
-    if (
-        request.needs_gradient
-        and internals.saved_tensor_hooks()
-        and not internals.transforms_active()
-    ):
-        return saving.as_the_kernels_would(
-            functools.partial(_in_operations, route, request), request
-        )
-    return (
-        _on_stock(request, record, reason)
-        if route is Route.LEFT
-        else _in_operations(route, request)
-    )
+    compute = functools.partial(_in_operations, route, request)
+    if has_hooks and not internals.transforms_active():
+        return saving.as_the_kernels_would(compute, request)
+    return _on_stock(request, record, reason) if route is Route.LEFT else compute()
 
 
 # A compiler cannot follow the waits of a collective.

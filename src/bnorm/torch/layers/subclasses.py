@@ -59,7 +59,7 @@ def adopted(original: type[nn.Module]) -> type:
                 return interop.as_leaf(self, args[0])
         elif (
             args
-            and routes.skips(args[0], self._bnorm_record)
+            and routes.leaves_to_its_own_forward(args[0], self._bnorm_record)
             and not self._bnorm_changes_training()
         ):
             pass
