@@ -34,7 +34,7 @@ def share_of_the_sample(shape: tuple[int, ...]) -> float:
         "step": lambda: bnorm.backward(dy, bnorm.forward(x)[1]),
         "sample": lambda: changes.has_changed(x, changes.stamp(x)),
     }
-    repeated = {name: functools.partial(timeit.timeit, f, number=10) for name, f in sides.items()}
+    repeated = {name: functools.partial(timeit.Timer(f).timeit, 10) for name, f in sides.items()}
     taken = harness.rounds_of(repeated, 31)
     return harness.speedup(taken["sample"], taken["step"])
 

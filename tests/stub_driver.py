@@ -51,7 +51,8 @@ def install(architecture=90):
     )
     triton.runtime.driver.set_active(stub)
     backend.Triton.support = backend.BACKEND.support._replace(devices=("cuda", "cpu"))
-    backend.Triton.miniature = lambda self, problem: None
+    # The kernels give no answers here. The second name is for older checkouts, in benchmarks.
+    backend.Triton.miniature, backend.Triton.needs_check = lambda self, problem: None, False
     # As on a GPU, the statistics are tensors, and whatever is done to them is a tensor operation.
     TORCH.block = lambda rows, channels, device: torch.empty(rows, channels, dtype=torch.float64)
     TORCH.flat = lambda array: array.detach().as_strided((array.numel(),), (1,))

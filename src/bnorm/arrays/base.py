@@ -104,6 +104,10 @@ class Library(ABC):
     def block(self, rows: int, channels: int, device: str) -> Array:
         """Return room for float64 per-channel values."""
 
+    def block_maker(self, rows: int, channels: int, device: str) -> Callable[[], Array]:
+        """Return the quickest way to call `block` with these arguments."""
+        return functools.partial(self.block, rows, channels, device)
+
     def whole(self, block: Array) -> Array:
         """Return a block, as a view that is one of this library's arrays."""
         return block

@@ -41,7 +41,8 @@ class _OnDevice:
         self._values, self._to_numpy = values, to_numpy
 
     def __eq__(self, other: object) -> bool:
-        assert isinstance(other, _OnDevice)
+        if not isinstance(other, _OnDevice):
+            return NotImplemented
         return self._to_numpy(self._values).tobytes() == self._to_numpy(other._values).tobytes()
 
 
@@ -68,5 +69,4 @@ def stamp(array: Array) -> object:
 
 
 def has_changed(array: Array, earlier: object) -> bool:
-    now = None if earlier is None else stamp(array)
-    return now is not None and now != earlier
+    return earlier is not None and stamp(array) not in (earlier, None)

@@ -128,8 +128,8 @@ def _is_private(storage: torch.UntypedStorage, size: int) -> bool:
     return is_as_made and not users_of(storage)
 
 
-def cudnn_is_enabled() -> bool:
-    return torch.backends.cudnn.enabled
+# This is `torch.backends.cudnn.enabled`, without the Python around it.
+cudnn_is_enabled = torch._C._get_cudnn_enabled
 
 
 class _Torch(Library):
@@ -170,6 +170,11 @@ class _Torch(Library):
         if device == "cpu":
             return np.empty((rows, channels))
         return torch.empty(rows, channels, dtype=torch.float64, device=device)
+
+    def block_maker(self, rows: int, channels: int, device: str) -> Callable[[], Array]:
+        like = self.block(0, 0, device)
+        new = np.empty if type(like) is np.ndarray else like.new_empty
+        return functools.partial(new, (rows, channels))
 
     def require_memory(self, array: Array, name: str) -> None:
         require_memory(array, name)

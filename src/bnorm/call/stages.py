@@ -60,9 +60,7 @@ def followed_by(tape: Tape, activation: Activation | None, residual: bool = Fals
 
 
 def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool) -> Array:
-    """Return a block with the sums of g and of g * xhat, which are the gradients of bias and
-    weight.
-    """
+    """Return a block with the sums of g and of g * xhat: the gradients of bias and weight."""
     library, problem = tape.call.library, tape.call.problem
     block = library.block(2, problem.channels, problem.device)
     of_g, of_product = library.rows(block)

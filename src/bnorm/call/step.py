@@ -120,12 +120,9 @@ class Step:
         self._per_channel = False, *self._taken[1:]
         self._at, self._new_y = plan.call.library.raw_address, plan.new_y
         library, problem = plan.call.library, plan.call.problem
-        self._new_block: Callable[[], Array] = partial(
-            library.block, statistics.ROWS, problem.channels, problem.device
-        )
-        self._block_at: Callable[[Array], int] = library.raw_address
-        if type(block := self._new_block()) is np.ndarray:
-            self._new_block, self._block_at = partial(np.empty, block.shape), address
+        self._new_block = library.block_maker(statistics.ROWS, problem.channels, problem.device)
+        is_on_host = type(self._new_block()) is np.ndarray
+        self._block_at: Callable[[Array], int] = address if is_on_host else library.raw_address
         new_tape = partial(Tape, plan.call, plan.backend)
         self._new_tape: Callable[[Array, int], Tape] = new_tape
         if run.origin() is not None:

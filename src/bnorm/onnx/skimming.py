@@ -26,9 +26,7 @@ def _varint(file: BinaryIO) -> int:
 
 
 def _split(file: BinaryIO, span: Span, wanted: int, least: int) -> tuple[bytes, list[Span]]:
-    """Return a message without the fields of one number that reach a size, and where their values
-    lie.
-    """
+    """Return a message without its large fields of one number, and where their values lie."""
     kept, found, (start, end) = [], [], span
     for number, head, body, stop in list(_fields(file, start, end)):
         if number == wanted and stop - body >= least:

@@ -57,8 +57,10 @@ def repeat(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tenso
     x, weight, bias, _, _, _ = arrays
     if is_observed():
         return None
+    if not x.is_cpu and (z := _repeat_on_stock(arrays, conditions, record)) is not None:
+        return z
     if not (step := find(x, arrays, (conditions, is_grad_enabled(), not record))):
-        return _repeat_on_stock(arrays, conditions, record)
+        return _repeat_on_stock(arrays, conditions, record) if x.is_cpu else None
     if not step.has_backward:
         return step.infer(x, arrays)
     if record and record["recompute"]:
@@ -68,8 +70,7 @@ def repeat(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tenso
 
 
 def _repeat_on_stock(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tensor | None:
-    x, *_ = arrays
-    settled = leaving.find(x, (conditions, not record))
+    settled = leaving.find(arrays[0], (conditions, not record))
     if settled is None or settled.call is None or internals.saved_tensor_hooks():
         return None
     if record and is_grad_enabled():

@@ -58,6 +58,17 @@ class Compiler:
         self._index = int(device.partition(":")[2] or 0)
         self._address = library.raw_address
 
+    @functools.cached_property
+    def _current_device(self) -> Callable[[], int]:
+        return driver.active.get_current_device
+
+    @functools.cached_property
+    def stream(self) -> Callable[[], int]:
+        """It is a function that gives the caller's current stream."""
+        if self._library is TORCH:
+            return functools.partial(driver.active.get_current_stream, self._index)
+        return functools.partial(self._library.stream, self._device)
+
     def at(self, array: Array) -> Any:
         if array is None:
             return None
@@ -71,16 +82,11 @@ class Compiler:
         return not functools.reduce(operator.or_, filter(None, tensors), 0) % ALIGNMENT
 
     def is_current(self) -> bool:
-        return driver.active.get_current_device() == self._index
+        return self._current_device() == self._index
 
     def made_current(self) -> contextlib.AbstractContextManager[Any]:
         """Triton asks PyTorch which device is in use, whoever owns the arrays."""
         return TORCH.on_device(self._device)
-
-    def stream(self) -> int:
-        if self._library is TORCH:
-            return driver.active.get_current_stream(self._index)
-        return self._library.stream(self._device)
 
     def bind(
         self,
@@ -132,8 +138,9 @@ class Interpreter(Compiler):
     def is_current(self) -> bool:
         return True
 
-    def stream(self) -> int:
-        return 0
+    @functools.cached_property
+    def stream(self) -> Callable[[], int]:
+        return lambda: 0
 
     def bind(
         self,

@@ -45,6 +45,9 @@ class _Update(NamedTuple):
     skips: int = 0
 
 
+_KIND = _Update._fields.index("kind")
+
+
 def _update(compiler: Compiler, given: Running | None, other: Any) -> _Update:
     unused = compiler.unused(other)
     if given is None:
@@ -79,9 +82,6 @@ class _Prepared:
         self.problem, self.library, self.compiler = problem, library, compiler
         self.grid = grid = grids.grid(*problem.shape, vector, problem.run_rows)
         self.merges = may_merge and grid.merges and not problem.is_varied
-        self._scratch = functools.partial(
-            library.block, channels=problem.channels, device=problem.device
-        )
         name, parameter = problem.activation or ("identity", 0.0)
         self.bound = grid._asdict() | {"ACTIVATION": getattr(activations, name)}
         self.bound |= {"parameter": parameter, "CHANNELS": _CHANNELS}
@@ -100,6 +100,11 @@ class _Prepared:
         aligned = _TENSORS if grid.VEC > 1 else ()
         return self.compiler.bind(kernel, grid.programs, arrays, aligned, self.bound)
 
+    def _scratch(self, rows: int) -> Callable[[], Array]:
+        """Return a maker of blocks with so many rows for each run."""
+        problem = self.problem
+        return self.library.block_maker(rows * self.grid.runs, problem.channels, problem.device)
+
     @functools.cached_property
     def _unaligned(self) -> Self:
         return type(self)(self.problem, self.library, self.compiler, 1, self.merges)
@@ -113,7 +118,7 @@ class _Forward(_Prepared):
         self.bound |= {"eps_is_tiny": int(problem.eps < 1e-20)}
         self.arrays |= {"weight": problem.weight, "bias": problem.bias, "partial": "float64"}
         self.arrays |= {"given_mean": problem.mean, "given_var": problem.var, **_BUFFERS}
-        self._partial_rows = (2 * self.grid.splits + 1) * self.grid.runs
+        self._new_partial = self._scratch(2 * self.grid.splits + 1)
         if not problem.frozen:
             self._moment_sums = self._bind(forward.moment_sums)
         if problem.stage == "moments" or not problem.frozen:
@@ -188,8 +193,8 @@ class _Forward(_Prepared):
             prepared = self._unaligned
         stream = compiler.stream()
         if mean is None:
-            partial = prepared._scratch(prepared._partial_rows)
-            sums, (_, _, _, kind, *_) = compiler.at(partial), update
+            partial = prepared._new_partial()
+            sums, kind = compiler.at(partial), update[_KIND]
             prepared._moment_sums(stream, x, truth, sums, kind)
         else:
             sums = compiler.unused(x)
@@ -205,6 +210,7 @@ class _Backward(_Prepared):
         problem, dtype, needs = self.problem, self.problem.dtype, self.problem.needs
         activation, adds = problem.activation_name, problem.accumulate
         self._sums, self._maps = problem.needs_gradient_sums, bool(needs & {"x", "residual"})
+        self._new_partial, self._new_merged = self._scratch(2 * self.grid.splits), self._scratch(2)
         self._merges = self._sums and self._maps and self.merges
         # If the first pass writes g, the second reads that in place of dy and the gate. g must
         # survive being stored, as it does if it is dy or 0.
@@ -266,13 +272,13 @@ class _Backward(_Prepared):
                 return self._launch(*arrays)
         if self.grid.VEC > 1 and not compiler.is_aligned(x, dy, residual, dx, dresidual):
             prepared = self._unaligned
-        stream, grid = compiler.stream(), prepared.grid
+        stream = compiler.stream()
         if self._sums:
-            partial = self._scratch(2 * grid.splits * grid.runs)
+            partial = prepared._new_partial()
             sums, kept_g = compiler.at(partial), dresidual if self._keeps_g else None
             prepared._gradient_sums(stream, x, dy, residual, kept_g, truth, stats, sums)
             if not prepared._merges:
-                merged = self._scratch(2 * grid.runs) if self._maps else None
+                merged = self._new_merged() if self._maps else None
                 of_splits, sums = sums, compiler.at(merged)
                 prepared._parameter_gradients(stream, of_splits, sums, dweight, dbias)
         if self._keeps_g:

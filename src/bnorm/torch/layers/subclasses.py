@@ -14,6 +14,8 @@ from bnorm.torch import internals, routes
 from bnorm.torch.layers import catching, frozen, interop
 from bnorm.torch.layers.adopted import Adopted, base_for
 
+_is_traced = torch.compiler.is_dynamo_compiling
+
 
 def _finds_its_base_by_type(member: object) -> bool:
     """Whether a method may say `super(type(self), self)`, or `super(self.__class__, self)`."""
@@ -51,18 +53,15 @@ def adopted(original: type[nn.Module]) -> type:
         if getattr(self, "_bnorm_original", None) is not original:
             # The layer was lazy, and has been built since this method was looked up.
             return self.forward(*args, **keywords)
+        is_plain = args and not (self._bnorm_given or self._bnorm_group or _is_traced())
+        if is_plain and routes.leaves_to_its_own_forward(args[0], self._bnorm_record):
+            return original.forward(self, *args, **keywords)
         if torch.compiler.is_compiling():
             if self._bnorm_changes_training():
                 return catching.forward_outside_compiler(self, *args, **keywords)
         elif args and isinstance(args[0], fx.Proxy):
             if self._bnorm_group is not None or self._bnorm_given:
                 return interop.as_leaf(self, args[0])
-        elif (
-            args
-            and routes.leaves_to_its_own_forward(args[0], self._bnorm_record)
-            and not self._bnorm_changes_training()
-        ):
-            pass
         elif not is_frozen:
             return catching.forward(self, *args, **keywords)
         elif len(args) == 1 and not keywords:
