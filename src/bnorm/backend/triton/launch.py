@@ -12,6 +12,7 @@ from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend.base import Kernel
 from bnorm.backend.triton import grids
 from bnorm.backend.triton.binding import Compiler, Launch
+from bnorm.backend.triton.grids import ALIGNMENT
 from bnorm.backend.triton.kernels import activations, backward, forward, running
 from bnorm.definition.activations import TABLE
 from bnorm.definition.operands import Grads, Inputs, Running, Upstream
@@ -167,7 +168,18 @@ class _Forward(_Prepared):
         def launch(*addresses: int) -> None:
             self._launch((*addresses[-buffers:], *rest), *spread((*addresses, None)))
 
-        return launch
+        def usual(stats: int, x: int, y: int, weight: int, bias: int, *running: int) -> None:
+            """This is `_launch` for a module's usual step, without the layers of calls."""
+            if (x | y) % ALIGNMENT or not is_current():
+                return launch(stats, x, y, weight, bias, *running)
+            stream, sums = current_stream(), address(_partial := self._new_partial())
+            self._moment_sums(stream, x, None, sums, rule.kind)
+            vectors = weight, bias, None, None, stats, sums
+            self._apply(stream, x, None, y, None, *vectors, *running, *rest)
+
+        address, is_current = self.library.raw_address, self.compiler.is_current
+        current_stream = self.compiler.stream
+        return usual if self._merges and self.problem.weight and self.problem.bias else launch
 
     def _launch(
         self,
@@ -248,6 +260,20 @@ class _Backward(_Prepared):
     def by_address(self) -> Callable[..., None]:
         needed = (name in self.problem.needs for name in ("x", "weight", "bias"))
         spread = _spreader("stats", "x", "dy", *needed)
+        address, is_current = self.library.raw_address, self.compiler.is_current
+        current_stream = self.compiler.stream
+
+        def usual(stats: int, x: int, dy: int, dx: int, dweight: int, dbias: int) -> None:
+            """This is `_launch` for a module's usual step, without the layers of calls."""
+            if (x | dy | dx) % ALIGNMENT or not is_current():
+                return self._launch(stats, x, dy, dx, dweight, dbias)
+            stream, sums = current_stream(), address(_partial := self._new_partial())
+            self._gradient_sums(stream, x, dy, None, None, None, stats, sums)
+            gradients = dx, None, dweight, dbias
+            self._input_gradient(stream, x, dy, None, *gradients, None, stats, sums, None)
+
+        if self._merges and self.problem.needs == {"x", "weight", "bias"}:
+            return usual
         return lambda *addresses: self._launch(*spread((*addresses, None)))
 
     def _launch(
