@@ -64,12 +64,11 @@ ORDER = torch.randperm(len(PIXELS), generator=torch.Generator().manual_seed(0))
 TEST, TRAIN = ORDER[:400], ORDER[400:]
 
 
-def classifier(momentum=0.1, dropout=0.0):
+def classifier(momentum=0.1):
     torch.manual_seed(0)
     layers = []
     for inputs in 64, 96, 96, 96:
-        layers += nn.Linear(inputs, 96), nn.Dropout(dropout)
-        layers += nn.BatchNorm1d(96, momentum=momentum), nn.ReLU()
+        layers += nn.Linear(inputs, 96), nn.BatchNorm1d(96, momentum=momentum), nn.ReLU()
     return nn.Sequential(*layers, nn.Linear(96, 10))
 
 
@@ -127,15 +126,29 @@ def darker(x):
     ("kind", "options", "prepare"),
     [
         ("unsettled", {"momentum": 0.002}, lambda x: x),
-        ("dropout", {"dropout": 0.95}, lambda x: x),
         ("mismatch", {}, darker),
     ],
 )
 def test_what_recalibrate_cures(kind, options, prepare):
-    model = train(classifier(**options), shuffled, 60 if kind == "dropout" else 8)
+    model = train(classifier(**options), shuffled, 8)
     batches = shuffled(prepare=prepare)
     diagnosis, sick = bt.diagnose(model, batches), accuracy(model, prepare)
     require(kind, diagnosis, sick, accuracy(bt.recalibrate(model, batches), prepare))
+    assert bt.diagnose(model, batches).findings == []
+
+
+def test_dropout_before_a_batchnorm():
+    # Pooling after a ReLU turns the variance that dropout adds into a shift of the next mean.
+    torch.manual_seed(0)
+    layers = [nn.Unflatten(1, (1, 8, 8))]
+    for inputs in 1, 24:
+        layers += nn.Conv2d(inputs, 24, 3, padding=1), nn.Dropout(0.7)
+        layers += nn.BatchNorm2d(24), nn.ReLU()
+    layers += nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.BatchNorm1d(96), nn.Linear(96, 10)
+    model = train(nn.Sequential(*layers), shuffled, 12, rate=5e-3)
+    batches = shuffled()
+    diagnosis, sick = bt.diagnose(model, batches), accuracy(model)
+    require("dropout", diagnosis, sick, accuracy(bt.recalibrate(model, batches)))
     assert bt.diagnose(model, batches).findings == []
 
 
@@ -147,7 +160,7 @@ def test_small_batches(cure):
         bt.configure(model, renorm=(3, 5))
     else:
         bt.configure(bt.recalibrate(model, shuffled()), frozen=True)
-    train(model, lambda: shuffled(2), 6, rate=5e-4)
+    train(model, lambda: shuffled(2), 12, rate=5e-4)
     # With two samples the limits on r and d often bind, so renormalization cures only most of it.
     require("small_batch", diagnosis, sick, accuracy(model), 0.9 if cure == "renorm" else 0.93)
 
