@@ -105,10 +105,10 @@ def accuracy(model, prepare=lambda x: x):
     return (model.eval()(prepare(PIXELS[TEST])).argmax(1) == LABELS[TEST]).float().mean().item()
 
 
-def require(kind, diagnosis, sick, cured, least=0.93):
+def require(kind, diagnosis, sick, cured):
     print(f"\n{kind}: {sick:.0%} in eval mode, and {cured:.0%} after the cure", end=" ")
     assert diagnosis.findings[0].kind == kind
-    assert cured > least
+    assert cured > 0.93
     assert 1 - cured < 0.7 * (1 - sick)
 
 
@@ -152,17 +152,17 @@ def test_dropout_before_a_batchnorm():
     assert bt.diagnose(model, batches).findings == []
 
 
-@pytest.mark.parametrize("cure", ["renorm", "frozen"])
-def test_small_batches(cure):
-    model = train(classifier(momentum=0.01), lambda: shuffled(2), 4, rate=5e-4)
-    diagnosis, sick = bt.diagnose(model, shuffled(2)[:50]), accuracy(model)
+# Two values leave a normalization almost no gradient, so renormalization needs three.
+@pytest.mark.parametrize(("cure", "size"), [("renorm", 3), ("frozen", 2)])
+def test_small_batches(cure, size):
+    model = train(classifier(momentum=0.01), lambda: shuffled(size), 4, rate=5e-4)
+    diagnosis, sick = bt.diagnose(model, shuffled(size)[:50]), accuracy(model)
     if cure == "renorm":
         bt.configure(model, renorm=(3, 5))
     else:
         bt.configure(bt.recalibrate(model, shuffled()), frozen=True)
-    train(model, lambda: shuffled(2), 12, rate=5e-4)
-    # With two samples the limits on r and d often bind, so renormalization cures only most of it.
-    require("small_batch", diagnosis, sick, accuracy(model), 0.9 if cure == "renorm" else 0.93)
+    train(model, lambda: shuffled(size), 6, rate=5e-4)
+    require("small_batch", diagnosis, sick, accuracy(model))
 
 
 def test_correlated_batches():

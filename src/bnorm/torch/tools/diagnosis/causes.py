@@ -28,8 +28,8 @@ _RENORM = "bnorm.torch.configure(model, renorm=(3, 5))"
 # The causes, in the order in which they are tried.
 ADVICE = {
     "small_batch": f"Call {_RECALIBRATE} with larger batches, and train on after "
-    f"bnorm.torch.configure(model, frozen=True). Or train on after {_RENORM}. Across processes, "
-    "use SyncBatchNorm",
+    "bnorm.torch.configure(model, frozen=True). With at least 3 values for each channel, you can "
+    f"instead train on after {_RENORM}. Across processes, use SyncBatchNorm",
     "shared": "Give each call a BatchNorm of its own, as with copy.deepcopy(layer), and train on",
     "correlated": "Shuffle the data, as with DataLoader(data, shuffle=True), and train on. If you "
     f"cannot, train on after {_RENORM}",
