@@ -6,7 +6,9 @@ TORCH ?= torch==2.13.0
 PIP := $(BIN)/python -m pip install --quiet
 # torchvision needs its own release of PyTorch, so it gets an environment of its own.
 MODELS ?= build/models-venv
-CUDNN := nvidia-cudnn-cu13==9.29.0.40
+# cuda-pathfinder loads cuBLAS before cuDNN, which depends on it.
+CUDNN := nvidia-cudnn-cu13==9.29.0.40 nvidia-cublas==13.11.0.59
+NVIDIA := $(CURDIR)/build/cudnn/nvidia
 
 .PHONY: demo test demo-torch test-sweep test-models test-wheel test-cudnn test-huge test-gpu bench
 
@@ -35,8 +37,8 @@ test-models: $(VENV)/.dev $(MODELS)/.ready
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel
 
-test-cudnn: $(VENV)/.dev build/cudnn/nvidia
-	CUDNN_PATH=$(CURDIR)/build/cudnn/nvidia/cudnn $(BIN)/pytest -m cudnn
+test-cudnn: $(VENV)/.dev build/cudnn/nvidia/cu13
+	CUDNN_PATH=$(NVIDIA)/cudnn CUDA_HOME=$(NVIDIA)/cu13 $(BIN)/pytest -m cudnn
 
 test-huge: $(VENV)/.dev
 	$(BIN)/pytest -m huge
@@ -77,6 +79,6 @@ $(MODELS)/.ready: pyproject.toml
 		onnx onnxscript pytest scikit-image scikit-learn
 	touch $@
 
-# 500 MB, kept apart so that the other tests run without it.
-build/cudnn/nvidia: | $(BIN)/python
-	$(PIP) --no-deps --target build/cudnn $(CUDNN)
+# These take 1.4 GB, and are kept apart so that the other tests run without them.
+build/cudnn/nvidia/cu13: | $(BIN)/python
+	$(PIP) --no-deps --upgrade --target build/cudnn $(CUDNN)

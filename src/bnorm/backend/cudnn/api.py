@@ -126,7 +126,7 @@ def load() -> Binding:
         path = Path(pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path)
     except pathfinder.DynamicLibNotFoundError:
         raise NotInstalledError(
-            "cuDNN is not installed; it comes with a CUDA build of PyTorch"
+            "cuDNN is not installed, or lacks cuBLAS; both come with a CUDA build of PyTorch"
         ) from None
     # cuDNN opens these parts itself on first use, and aborts the process if it cannot.
     for part in ("graph", "ops"):
