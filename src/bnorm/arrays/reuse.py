@@ -3,8 +3,10 @@
 The allocator would hand them back to the system, which must then clear every page anew.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from bnorm import settings
@@ -23,6 +25,17 @@ class _Buffer(NamedTuple):
 
 _buffers: list[_Buffer] = []
 _lock = process.Lock()
+_is_suspended = ContextVar("bnorm.reuse.suspended", default=False)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Keep no output of this block, for callers to whom a waiting buffer is wasted memory."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
 
 
 def _references(buffer: _Buffer) -> int:
@@ -44,7 +57,7 @@ def take(size: int, new: Callable[[int], Any], is_private: Callable[[Any, int], 
     """Return memory that nothing else refers to. It is taken until the caller's references end."""
     if size < FROM_BYTES:
         return new(size)
-    limit = settings.current().reuse_mb << 20
+    limit = 0 if _is_suspended.get() else settings.current().reuse_mb << 20
     with _lock:
         if size <= limit and (memory := _idle(size, is_private)) is not None:
             return memory

@@ -115,11 +115,14 @@ def users_of(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def _new_storage(size: int) -> torch.UntypedStorage:
-    storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+def _advised(tensor: torch.Tensor, size: int) -> torch.Tensor:
     if settings.current().huge_pages:
-        pages.advise_huge(storage.data_ptr(), size)
-    return storage
+        pages.advise_huge(tensor.data_ptr(), size)
+    return tensor
+
+
+def _new_storage(size: int) -> torch.UntypedStorage:
+    return _advised(torch.empty(size, dtype=torch.uint8, device="cpu"), size).untyped_storage()
 
 
 def _is_private(storage: torch.UntypedStorage, size: int) -> bool:
@@ -151,13 +154,16 @@ class _Torch(Library):
         shape, strides, _ = form
         size = math.prod(shape) * dtype.itemsize
 
-        def large(x: Array) -> torch.Tensor:
+        def reused(x: Array) -> torch.Tensor:
             storage = reuse.take(size, _new_storage, _is_private)
             # `set_` counts as a write, and `data` starts the count again.
             return torch.empty(0, dtype=dtype, device=where).set_(storage, 0, shape, strides).data
 
+        def on_huge_pages(x: Array) -> torch.Tensor:
+            return _advised(torch.empty_strided(shape, strides, dtype=dtype, device=where), size)
+
         if device == "cpu" and size >= pages.FROM_BYTES:
-            return large
+            return reused if size >= reuse.FROM_BYTES else on_huge_pages
         if like_x:
             return torch.empty_like
         if device == "cpu" and len(shape) == 1 and size < _MOST_TEMPLATE:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from bnorm import settings
+from bnorm.arrays import reuse
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.call import ahead
 from bnorm.call.step import Arrays, find
@@ -64,8 +65,11 @@ def repeat(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tenso
     if not step.has_backward:
         return step.infer(x, arrays)
     if record and record["recompute"]:
-        return None
-    z = attach(x, weight, bias, None, (step, *step.forward(x, arrays)))
+        with reuse.suspended():
+            done = step, *step.forward(x, arrays)
+    else:
+        done = step, *step.forward(x, arrays)
+    z = attach(x, weight, bias, None, done)
     return watch(z, (x, weight, bias), record) if record else z
 
 
@@ -158,8 +162,7 @@ def _on_kernels(request: Request, record: Record | None) -> Tensor:
         if internals.is_profiling():
             stack.enter_context(torch.profiler.record_function("bnorm::batch_norm"))
         if record is not None and record["recompute"] and request.needs_gradient:
-            # A buffer that waits to be reused is memory too.
-            stack.enter_context(settings.changed(reuse_mb=0))
+            stack.enter_context(reuse.suspended())
         z = eager.forward(request)
     if record is None or not request.needs_gradient:
         return z

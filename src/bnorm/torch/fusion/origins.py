@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bnorm import settings
-from bnorm.call import run, stages
+from bnorm.arrays import reuse
+from bnorm.call import stages
 from bnorm.call.run import Tape
 from bnorm.definition.activations import Activation
 from bnorm.torch import internals
@@ -33,8 +33,7 @@ class ByKernels(NamedTuple):
 
     def rebuild(self, x: Tensor, residual: Maybe, activation: Activation | None) -> Tensor:
         tape = self.tape
-        # A buffer that waits to be reused is memory too.
-        with run.as_in_forward(tape), settings.changed(reuse_mb=0):
+        with reuse.suspended():
             # In a half type, PyTorch's add took a z that had been rounded.
             if activation in _EXACT and (residual is None or x.itemsize >= 4):
                 return stages.apply(tape, x, residual, activation or tape.call.problem.activation)

@@ -48,9 +48,14 @@ def _affine(
     dtype = torch.promote_types(x.dtype, torch.float32)
     half_centre = (mean.detach() / 2).to(dtype)
     shift = shift - (mean - 2 * half_centre.double()) * unit * gain
-    shape = (-1, *[1] * (x.dim() - 1 - axis % x.dim()))
-    near_one = (x.to(dtype) * 0.5 - half_centre.view(shape)) * (2 * unit).to(dtype).view(shape)
-    return (near_one * gain.to(dtype).view(shape) + shift.to(dtype).view(shape)).to(x.dtype)
+    shape = (x.shape[axis], *[1] * (x.dim() - 1 - axis % x.dim()))
+
+    def stored(vector: Tensor) -> Tensor:
+        # With `view`, Inductor would repeat each channel's float64 arithmetic for every value.
+        return vector.to(dtype).as_strided(shape, [1] * len(shape))
+
+    near_one = (x.to(dtype) * 0.5 - stored(half_centre)) * stored(2 * unit)
+    return (near_one * stored(gain) + stored(shift)).to(x.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, int, float], output: Tensor) -> None:
