@@ -107,8 +107,8 @@ def sweep_columns(
 ) -> None:
     mode, stride, ahead = _mode(t, job), tile.stride, job.map_ahead
     # One row from each half of the tile for each load of the coefficients, which outnumber the
-    # loads of data. Streamed rows must be aligned alike.
-    pairs = 0 if mode == STREAMED and stride % LANES else tile.rows // 2
+    # loads of data. Streamed rows go one by one, so that each cache line is written in one piece.
+    pairs = 0 if mode == STREAMED else tile.rows // 2
     apart = pairs * stride
     for step in range(tile.rows - pairs + (tile.rest > 0)):
         height, row = (2, step) if step < pairs else (1, step + pairs)
@@ -116,18 +116,11 @@ def sweep_columns(
         j, t, other = 0, on_row(t, job, tile, row), on_row(t, job, tile, row + (height - 1) * pairs)
         if mode == STREAMED:
             j = smaller(before_alignment(t.out, start), width)
-            for r in range(height if j else 0):
-                _general(formula, other if r else t, table, -1, start + r * apart, 0, j)
-            while height == 1 and j + LANES <= width:
+            if j:
+                _general(formula, t, table, -1, start, 0, j)
+            while j + LANES <= width:
                 fetch(t, start + j + ahead)
                 formula(t, columns_from(table, j), start + j, LANES, STREAMED)
-                j += LANES
-            while j + LANES <= width:
-                k, i = columns_from(table, j), start + j
-                fetch(t, i + ahead)
-                fetch(t, i + apart + ahead)
-                formula(t, k, i, LANES, STREAMED)
-                formula(other, k, i + apart, LANES, STREAMED)
                 j += LANES
         elif height == 2 and mode == CACHED:
             while j + LANES <= width:
