@@ -147,6 +147,8 @@ class Microsoft:
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int] * 2, *[ctypes.c_void_p] * 2)
         self._vcomp_fork = prototype(self.fork)
         self._vcomp_set_num_threads = self.teams.append
+        number = ctypes.CFUNCTYPE(ctypes.c_int)
+        self.omp_get_thread_num = number(lambda: int(threading.current_thread().name))
 
     def __getitem__(self, name):
         return getattr(self, name)
@@ -154,7 +156,7 @@ class Microsoft:
     def fork(self, is_parallel, count, address, argument):
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * count)(address)
         size = self.teams[-1] if is_parallel else 1
-        threads = [threading.Thread(target=function, args=[argument]) for _ in range(size)]
+        threads = [threading.Thread(None, function, str(n), [argument]) for n in range(size)]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -164,7 +166,7 @@ class Microsoft:
 def test_windows_runtime_is_used_once_it_has_been_loaded(fresh, random, monkeypatch):
     x, dy = noise(random, (2, 8, 32, 32, 32))
     modules, runtime = {}, Microsoft()
-    monkeypatch.setattr(team, "_fork", functools.cache(team._fork.__wrapped__))
+    monkeypatch.setattr(team, "_runtime", functools.cache(team._runtime.__wrapped__))
     monkeypatch.setattr(team, "sys", SimpleNamespace(modules=modules, platform="linux"))
     monkeypatch.setattr(openmp, "SYSTEM", "no such library")
     monkeypatch.setattr(openmp, "loaded", lambda: modules.get("torch._C"))

@@ -115,6 +115,7 @@ class Functions(NamedTuple):
     rest: int  # It gives up the processor for some microseconds.
     sums: int = 0
     sweeps: int = 0
+    thread_number: int = 0  # OpenMP's. Without it, threads are seated in the order of arrival.
 
 
 class Update(NamedTuple):

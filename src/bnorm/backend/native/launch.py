@@ -82,7 +82,11 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
     threads = 1 if schedule.seats == 1 else problem.threads
 
     def bind(given: Collection[str], update: job.Update = _NO_UPDATE) -> Callable[..., None]:
-        return team.runner(core, job.packer(fixed | update._asdict(), given, scratch), threads)
+        def packer(thread_number: int) -> Callable[..., bytes]:
+            fields = fixed | update._asdict() | {"thread_number": thread_number}
+            return job.packer(fields, given, scratch)
+
+        return team.runner(core, packer, threads)
 
     launch = bind(job.ADDRESSES)
 

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from bnorm.host import openmp, process, stacks
 
@@ -22,14 +22,24 @@ Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 # It is called as fork(function, job, threads, 0), and returns when every thread has.
 Fork = Callable[[Any, bytes, int, int], None]
 
+# It is given the job's `thread_number`, and returns a function from addresses to a job.
+Packer = Callable[[int], Callable[..., bytes]]
+
+
+class _Runtime(NamedTuple):
+    fork: Fork
+    thread_number: int  # The address of `omp_get_thread_num`.
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
 
 def rest_address() -> int:
     """Return the address of a C function that gives up the processor for some microseconds."""
     if sys.platform == "win32":  # Its shortest sleep is a millisecond or more.
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).usleep
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+        return _address(ctypes.windll.kernel32.SwitchToThread)
+    return _address(ctypes.CDLL(None).usleep)
 
 
 def _microsoft_fork(runtime: Any) -> Fork:
@@ -45,7 +55,7 @@ def _microsoft_fork(runtime: Any) -> Fork:
 
 
 @functools.cache
-def _fork(has_torch: bool) -> Fork | None:
+def _runtime(has_torch: bool) -> _Runtime | None:
     """PyTorch may bring the only OpenMP, so the search is made again once it has been imported."""
     if stacks.of_openmp_threads() < stacks.FOR_KERNELS:
         return None
@@ -57,12 +67,15 @@ def _fork(has_torch: bool) -> Fork | None:
         fork = runtime.GOMP_parallel
         fork.argtypes = (Function, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
         fork.restype = None
-        return fork
-    return _microsoft_fork(runtime) if hasattr(runtime, "_vcomp_fork") else None
+    elif hasattr(runtime, "_vcomp_fork"):
+        fork = _microsoft_fork(runtime)
+    else:
+        return None
+    return _Runtime(fork, _address(runtime.omp_get_thread_num))
 
 
-def _openmp() -> Fork | None:
-    return _fork("torch._C" in sys.modules)
+def _openmp() -> _Runtime | None:
+    return _runtime("torch._C" in sys.modules)
 
 
 class _Pool:
@@ -117,16 +130,18 @@ def kind() -> str:
     return "OpenMP" if process.openmp_is_safe and _openmp() else "Python threads"
 
 
-def runner(function: Any, pack: Callable[..., bytes], threads: int) -> Callable[..., None]:
+def runner(function: Any, packer: Packer, threads: int) -> Callable[..., None]:
     """Return a function that makes a job of its arguments, and runs it on so many threads."""
+    pack = packer(0)
     if threads == 1:
         return lambda *addresses: function(pack(*addresses))
-    fork = _openmp()
+    runtime = _openmp()
+    numbered = packer(runtime.thread_number) if runtime else pack
 
     def run(*addresses: int) -> None:
         # The process may fork, or import PyTorch, at any time.
-        if process.openmp_is_safe and (found := fork or _openmp()):
-            found(function, pack(*addresses), threads, 0)
+        if process.openmp_is_safe and (found := runtime or _openmp()):
+            found.fork(function, numbered(*addresses), threads, 0)
         else:
             _pool.run(function, pack(*addresses), threads)
 

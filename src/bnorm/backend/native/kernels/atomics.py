@@ -66,6 +66,17 @@ def call_address(typing: Any, address: Any, arguments: Any) -> Intrinsic:
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), lower
 
 
+@intrinsic
+def integer_from(typing: Any, address: Any) -> Intrinsic:
+    """Call a C function that takes nothing and returns an `int`."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        function = builder.inttoptr(args[0], ir.FunctionType(I32, []).as_pointer())
+        return builder.sext(builder.call(function, []), I64)
+
+    return types.int64(types.int64), lower
+
+
 @jit
 def wait_for(counters: Pointer, index: int, least: int, rest: int) -> None:
     """Spin, and then sleep between looks, since under a CPU quota spinning would use that up."""

@@ -7,7 +7,7 @@ threads that have already come, so any number of threads, one included, finishes
 
 from bnorm.backend.native.job import LINE, LOCAL_BLOCK, MAP, MERGE, PHASES, SCRATCH_OFFSET
 from bnorm.backend.native.kernels import update
-from bnorm.backend.native.kernels.atomics import fence, fetch_add, peek, wait_for
+from bnorm.backend.native.kernels.atomics import fence, fetch_add, integer_from, peek, wait_for
 from bnorm.backend.native.kernels.memory import (
     CACHE_LINE,
     address_of,
@@ -25,6 +25,8 @@ from bnorm.backend.native.kernels.vectors import Formula, Job, Pointer
 
 # The team's line of counters starts with the tasks finished in each phase. Then come these.
 _SEATS_TAKEN, _DOUBTED = PHASES, PHASES + 1
+# A seat's line starts with the tasks taken from its share in each phase. Then comes this.
+_HAS_COME = PHASES
 
 
 @inline
@@ -46,7 +48,7 @@ def _through_all_phases(job: Job, table: Pointer, block: Pointer, group: int) ->
 def _take(counters: Pointer, phase: int, owner: int, is_own: bool, share: int) -> int:
     """Return the place of the next task in a seat's share, or `share` if none may be taken."""
     # An owner who has come keeps its last task, whose data is likely in that thread's cache.
-    kept = 0 if is_own or peek(counters, _SEATS_TAKEN) <= owner else 1
+    kept = 0 if is_own else peek(counters, LINE * (owner + 1) + _HAS_COME)
     index = LINE * (owner + 1) + phase
     # Adding to every seat's counter would pass each of their cache lines from thread to thread.
     if share <= kept or peek(counters, index) >= share - kept:
@@ -106,8 +108,14 @@ def assemble(precision: str) -> Formula:
             update.run(job)
             return
         counters = integers((address_of(job) + SCRATCH_OFFSET) // CACHE_LINE * CACHE_LINE)
-        seat = fetch_add(counters, _SEATS_TAKEN, 1)
+        # PyTorch's operators cut a tensor by the same numbers, so a thread finds its share in its
+        # own cache, and leaves the result there for the next operator.
+        if job.thread_number:
+            seat = integer_from(job.thread_number)
+        else:
+            seat = fetch_add(counters, _SEATS_TAKEN, 1)
         if seat < job.seats:
+            fetch_add(counters, LINE * (seat + 1) + _HAS_COME, 1)
             _work(job, stack(coefficients(0), SIZE), stack(doubles(0), LOCAL_BLOCK), counters, seat)
             fence()
 
