@@ -18,8 +18,8 @@ FEWEST_MERGED = 1 << 11
 # How far ahead to prefetch, in bytes. Beyond the caches, leaving it out costs up to 30%.
 AHEAD = 2048
 # A share of the last cache. Of 32 MB, streaming can halve the speed with up to 16 MB of tensors,
-# is about level with 21 MB, and mostly gains 25% or more with 26 MB.
-CROWDED = 0.55
+# loses 30% with 19 MB, is about level with 21 MB, and mostly gains 25% or more with 26 MB.
+CROWDED = 0.65
 # A tensor of up to this share of the last cache is found there. If it is read in order, the
 # processor's own prefetching serves, and ours costs 5 to 10%.
 SMALL = 1 / 16
