@@ -18,7 +18,7 @@ class BadTypeError(Error, TypeError):
 
 
 class InputChangedError(BadValueError, RuntimeError):
-    """An input was changed in place while a result that depends on it was still to be made."""
+    """An input was changed in place after forward, and backward needs the values that it had."""
 
 
 class ReadOnlyError(Error, PermissionError):

@@ -1,4 +1,4 @@
-"""`explain` and `backends`: what would run, and what is there to run on."""
+"""`explain` says which back end would run a call, and `backends` lists those that exist."""
 
 import ctypes
 import numbers
@@ -168,12 +168,12 @@ def explain(
     options = Options(axis, eps, activation, None, variations.of(mask, ghost))
     call = describe_call(first, inputs, options, out)
     strict = run.strict_backend(backend)
-    is_imagined = info.library is NUMPY and call.problem.device_type == "cuda"
-    if cudnn_version is not None and not is_imagined:
+    is_prediction = info.library is NUMPY and call.problem.device_type == "cuda"
+    if cudnn_version is not None and not is_prediction:
         raise BadValueError("cudnn_version is for a prediction; give a shape, and the device cuda")
 
     def decide(call: Call, strict: str | None) -> Decision:
-        if is_imagined:
+        if is_prediction:
             from bnorm.dispatch import prediction
 
             return prediction.predict(call, strict, cudnn_version)
@@ -182,7 +182,8 @@ def explain(
     decision = decide(call, strict)
     if op != "backward" or decision.backend is None:
         return decision
-    added = call.inputs[-1].given if call.inputs[-1] and activation else None
+    *_, residual_slot = call.inputs
+    added = residual_slot.given if residual_slot and activation else None
     dy = Info(info.shape, call.layout.strides, info.dtype, info.device, info.library)
     given = Upstream(info, dy, added, None)
     return decide(check.backward_call(call, decision.backend, given, Wanted(), Grads()), None)

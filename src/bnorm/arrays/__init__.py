@@ -84,7 +84,7 @@ def describe(array: Array, name: str) -> Info:
 
 
 def convert(array: Array, source: Info, library: Library) -> Array:
-    """Return the array as a dense one of `library`'s, and as a view wherever that can be."""
+    """Return the array as a dense one of `library`'s, and as a view if possible."""
     array = borrow(array) if source.borrowed else array
     if source.sparse:
         entries = sparse_arrays.entries(array, source.library)
@@ -107,7 +107,8 @@ def nbytes(value: Array) -> int:
     return sum(map(nbytes, sparse_arrays.parts(value)))
 
 
-GUARDED: set[type] = set()  # the kinds met so far whose library has a `guard`
+# The types of array, among those met so far, whose library has a `guard`.
+GUARDED: set[type] = set()
 
 
 class _Signers(dict[type, Callable[[Array], Hashable]]):
@@ -119,7 +120,8 @@ class _Signers(dict[type, Callable[[Array], Hashable]]):
         return lambda array: describe(array, "an argument")
 
 
-# By type, a quick function whose value is equal for two arrays only if `describe`'s is.
+# For each type of array, a quick function that gives its signature. Arrays with equal signatures
+# have equal descriptions, so a signature can be the key of a plan.
 SIGNERS = _Signers({np.ndarray: numpy_arrays.signature, type(None): type})
 
 __all__ = [

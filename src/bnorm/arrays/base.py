@@ -38,12 +38,12 @@ class Info(NamedTuple):
     dtype: str
     device: str
     library: "Library"
-    borrowed: bool = False  # not one of the library's own arrays until `borrow` has seen it
+    borrowed: bool = False  # It is a third library's array, of which `borrow` makes a view.
     sparse: bool = False
-    quirk: str | None = None  # why a kernel cannot read it where it lies
+    quirk: str | None = None  # Why a kernel cannot read it in place, such as "is unaligned".
 
-    def misfit(self, form: Form) -> str | None:
-        """Why this array must be copied to have that form."""
+    def reason_to_copy(self, form: Form) -> str | None:
+        """Return the reason why this array must be copied to have that form, or None."""
         if self.sparse:
             return "is sparse"
         if self.quirk:
@@ -60,7 +60,7 @@ class Info(NamedTuple):
 class Library(ABC):
     """A family of arrays. On the CPU every per-channel block that bnorm keeps is NumPy's."""
 
-    raw_address: Callable[[Array], int]  # 0 for an array whose memory has been freed
+    raw_address: Callable[[Array], int]  # It gives 0 for an array whose memory has been freed.
 
     def address(self, array: Array) -> int:
         """Return the address of an array that is not empty."""
@@ -109,7 +109,7 @@ class Library(ABC):
         return functools.partial(self.block, rows, channels, device)
 
     def whole(self, block: Array) -> Array:
-        """Return a block, as a view that is one of this library's arrays."""
+        """Return a view of the whole block, as one of this library's arrays."""
         return block
 
     def rows(self, block: Array) -> Sequence[Array]:
@@ -127,7 +127,7 @@ class Library(ABC):
     def adopt(self, array: np.ndarray, device: str = "cpu") -> Array:
         """Return a NumPy array as one of this library's.
 
-        On the CPU it is a view where that can be.
+        On the CPU it is a view, if possible.
         """
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Library(ABC):
 
     @abstractmethod
     def footprint(self, array: Array) -> np.ndarray:
-        """Return a NumPy array over the same addresses. It may not be readable."""
+        """Return a NumPy array over the same addresses, to test for overlap. Never read it."""
 
     @abstractmethod
     def copy(self, target: Array, source: Array) -> None: ...

@@ -14,7 +14,7 @@ from bnorm.errors import BadTypeError
 _SHORT_NAMES = {"f32": "float32", "f64": "float64", "f16": "float16", "bf16": "bfloat16"}
 _SHORT_NAMES |= {"half": "float16", "single": "float32", "double": "float64"}
 _CACHE_LINE = 64
-# NumPy aligns to 16 bytes. Aligning to a line takes a second array, which this size repays.
+# NumPy aligns to 16 bytes. Aligning to a line takes a second array, which pays from this size on.
 _ALIGN_FROM = 1 << 16
 
 signature = operator.attrgetter("shape", "strides", "dtype", "flags.aligned")
@@ -23,7 +23,7 @@ _first_byte = c_char.from_buffer
 
 def dtype_named(name: str) -> np.dtype:
     if name.startswith(("bfloat", "float8", "float6_", "float4")):
-        import ml_dtypes  # only now, since importing it can take more than a second
+        import ml_dtypes  # It is imported late, since that can take more than a second.
 
         return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
@@ -89,13 +89,17 @@ def over_addresses(
     return np.asarray(Interface())
 
 
-def _room(size: int) -> np.ndarray:
+def _new_buffer(size: int) -> np.ndarray:
     return np.empty(size + _CACHE_LINE, np.uint8)
 
 
-def _is_private(room: np.ndarray, size: int) -> bool:
-    """Every view refers to it from Python, so only a change made through `.base` is left."""
-    return room.shape == (size + _CACHE_LINE,) and room.dtype == np.uint8 and room.flags.writeable
+def _is_private(buffer: np.ndarray, size: int) -> bool:
+    """Whether the buffer is as it was made. A user can change it through a view's `.base`."""
+    return (
+        buffer.shape == (size + _CACHE_LINE,)
+        and buffer.dtype == np.uint8
+        and buffer.flags.writeable
+    )
 
 
 class _NumPy(Library):
@@ -111,8 +115,8 @@ class _NumPy(Library):
             return lambda x: np.ndarray(shape, dtype, None, 0, strides)
 
         def aligned(x: Array) -> np.ndarray:
-            room = reuse.take(size, _room, _is_private)
-            return np.ndarray(shape, dtype, room, -address(room) % _CACHE_LINE, strides)
+            buffer = reuse.take(size, _new_buffer, _is_private)
+            return np.ndarray(shape, dtype, buffer, -address(buffer) % _CACHE_LINE, strides)
 
         return aligned
 

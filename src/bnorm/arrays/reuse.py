@@ -20,7 +20,7 @@ FROM_BYTES = 32 << 20
 class _Buffer(NamedTuple):
     memory: Any
     size: int
-    is_private: Callable[[Any, int], bool]  # by what its library knows, beyond Python's references
+    is_private: Callable[[Any, int], bool]  # It looks for users that Python does not count.
 
 
 _buffers: list[_Buffer] = []

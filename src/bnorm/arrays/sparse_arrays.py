@@ -73,7 +73,7 @@ def entries(array: Array, library: Library) -> Entries:
     order = np.argsort(positions, kind="stable")
     positions, values = positions[order], values[order]
     is_first = np.concatenate(([True], positions[1:] != positions[:-1]))
-    # One by one and in the array's own type, which is how its dense form is defined.
+    # Duplicates are added one by one and in the array's own type, as `toarray` adds them.
     summed = np.zeros(np.count_nonzero(is_first), values.dtype)
     np.add.at(summed, np.cumsum(is_first) - 1, values)
     return Entries(positions[is_first], summed)

@@ -18,9 +18,10 @@ from bnorm.arrays.base import Allocator, Array, Form, Info, Library
 from bnorm.errors import BadTypeError, BadValueError
 from bnorm.host import pages
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)  # `signature` says all of these, but not of a subclass
+PLAIN = (torch.Tensor, torch.nn.Parameter)  # `signature` describes these fully, but no subclass.
 HAS_GUARD = True
-_MOST_TEMPLATE = 1 << 12  # a plan may keep so many bytes, to spare each call four arguments
+# A plan keeps a template for a vector below this size, since `empty_like` is the quickest call.
+_MOST_TEMPLATE = 1 << 12
 _STRIDED = torch.strided
 _storage, _offset = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
 _room = torch.UntypedStorage.nbytes
@@ -216,7 +217,7 @@ class _Torch(Library):
             array = array.view(_SAME_SIZE[array.itemsize][1])
         if array.flags.writeable:
             return torch.from_numpy(array).view(dtype).to(device)
-        with warnings.catch_warnings(action="ignore"):  # that it is read-only; so is its use
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of a write that never comes.
             return torch.from_numpy(array).view(dtype).to(device)
 
     def to_numpy(self, array: Array) -> np.ndarray:

@@ -10,8 +10,8 @@ from bnorm.definition.operands import Grads, Inputs, Running, Upstream
 from bnorm.definition.problem import Problem
 
 DEFAULT = "default"
-# The variant of a back end that is not exact, for a caller who names it: its results are its own.
-AS_IT_IS = "as it is"
+# A caller who names an inexact back end gets this variant, with the vendor's own results.
+UNCHECKED = "unchecked"
 
 
 class NotInstalledError(Exception):
@@ -20,19 +20,19 @@ class NotInstalledError(Exception):
 
 class Forward(Protocol):
     def __call__(self, inputs: Inputs, y: Array, stats: Array, /) -> Array:
-        """Write y and the block `stats`, if they are given. Returns a workspace or None."""
+        """Write y and the block `stats`, if they are given. Return a workspace or None."""
 
 
 class Updating(Protocol):
     def __call__(self, inputs: Inputs, y: Array, stats: Array, running: Running, /) -> Array:
-        """As `Forward`, with the running update in the same launches."""
+        """Run a forward, and update the running statistics in the same launches."""
 
 
 class Varied(Protocol):
     def __call__(
         self, inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array, /
     ) -> None:
-        """As `Forward`, for a problem with a variation. See `sections`."""
+        """Run the forward of a problem that has a variation. See `sections`."""
 
 
 class Backward(Protocol):
@@ -74,7 +74,7 @@ class Support(NamedTuple):
     activations: tuple[str, ...] = tuple(TABLE)
     residual: bool = True
     frozen_backward: bool = True
-    stages: bool = True
+    stages: bool = True  # It can take the statistics and apply them in separate calls.
     sparse: bool = False
     variations: bool = False
 
@@ -106,8 +106,8 @@ class Backend(ABC):
     support: Support
     # A vendor's library must pass a known-answer check before it is used.
     needs_check = False
-    # Unless it is given `AS_IT_IS`, it hands the calls that it would get wrong to the reference.
-    hands_over = False
+    # Unless the variant is `UNCHECKED`, the reference computes the calls that it would get wrong.
+    checks_results = False
 
     @abstractmethod
     def load(self) -> str:

@@ -12,7 +12,7 @@ from bnorm.definition.problem import Problem
 def prepare(problem: Problem, library: Library) -> Kernel:
     @np.errstate(all="ignore")
     def forward(inputs: Inputs, y: Array, stats: Array) -> None:
-        weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
+        weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs.per_channel)
         if stats is not None:
             mean, var = (mean, var) if problem.frozen else (0.0, 0.0)
             statistics.fill(stats, mean, var, problem.eps, weight, bias)

@@ -1,4 +1,4 @@
-"""The definition of batch normalization, in float64 NumPy. Every other back end answers to it."""
+"""The definition of BatchNorm, in float64 NumPy. Other back ends are checked against it."""
 
 import functools
 
@@ -99,7 +99,7 @@ def _forward(
     renorm: Array = None,
 ) -> None:
     whole_x, residual = _read(library, problem.shape, inputs.x, inputs.residual)
-    weight, bias, mean, var = _read(library, (-1,), *inputs[1:5])
+    weight, bias, mean, var = _read(library, (-1,), *inputs.per_channel)
     stats = np.empty((statistics.ROWS, problem.channels)) if stats is None else stats
     for run in (_Run(problem, index, mask, stats) for index in range(problem.runs)):
         x = run.packed(whole_x)
@@ -117,11 +117,9 @@ def _forward(
 
 @np.errstate(all="ignore")
 def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
-    tensors = _read(library, problem.shape, *given[:3])
-    (dx, dresidual), sums = (
-        np.empty((2, *problem.shape)),
-        np.zeros((2, problem.runs, problem.channels)),
-    )
+    tensors = _read(library, problem.shape, given.x, given.dy, given.residual)
+    dx, dresidual = np.empty((2, *problem.shape))
+    sums = np.zeros((2, problem.runs, problem.channels))
     for index in range(problem.runs):
         run = _Run(problem, index, given.mask, given.stats)
         x, dy, residual = map(run.packed, tensors)

@@ -1,4 +1,4 @@
-"""What every back end shares for a problem with a variation: the work on the block of statistics.
+"""The work on the block of statistics that a variation needs, which all back ends share.
 
 A kernel sees only the block's sections, one for each run, with `COUNT` filled in already. Backward
 gives it, for the parameters' gradients, float64 blocks with a row for each run, unless there is one
@@ -65,7 +65,7 @@ def forward(
             counts = runs[:, COUNT, :1]
             moments = statistics.pooled(runs[:, MEAN], runs[:, VAR], counts)
             stats[COUNT] = counts.sum()
-        weight, bias = (a if a is None else flat(a) for a in inputs[1:3])
+        weight, bias = (a if a is None else flat(a) for a in (inputs.weight, inputs.bias))
         statistics.fill(stats, *moments, problem.eps, weight, bias)
 
 
@@ -87,7 +87,7 @@ def prepare_backward(
             kernel.backward(given, out)
             return
         of_product, of_g = (
-            library.block(problem.runs, problem.channels, problem.device) for _ in "wb"
+            library.block(problem.runs, problem.channels, problem.device) for _ in range(2)
         )
         kernel.backward(
             given, out._replace(weight=library.whole(of_product), bias=library.whole(of_g))

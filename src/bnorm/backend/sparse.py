@@ -93,7 +93,7 @@ def _forward(problem: Problem, library: Library, inputs: Inputs, y: Array, stats
 
 @np.errstate(all="ignore")
 def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
-    x, dy, residual = _flat(library, *given[:3])
+    x, dy, residual = _flat(library, given.x, given.dy, given.residual)
     stats, joined = given.stats, given.joined
     dx, dweight, dbias, dresidual = _flat(library, *out)
 

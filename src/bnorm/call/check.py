@@ -123,10 +123,8 @@ def forward_call(
         raise BadTypeError(f"x has dtype {info.dtype}; use one of {', '.join(ITEMSIZES)}")
     if math.prod(max(size, 1) for size in info.shape) > _MOST_VALUES:
         raise BadValueError(f"x has shape {info.shape}; no array has more than 2^59 values")
-    axes, (mask, ghost, renorm) = (
-        channel_axes(options.axis, len(info.shape)),
-        options.variation or Variation(),
-    )
+    axes = channel_axes(options.axis, len(info.shape))
+    mask, ghost, renorm = options.variation or Variation()
     ghost = ghost if inputs.mean is None else None
     if ghost is not None and 0 in axes:
         raise BadValueError(
@@ -222,7 +220,7 @@ def backward_call(
         None if given.residual is None else _tensor("residual", given.residual, layout, problem),
     )
     weight, bias = (
-        slot.form.dtype if (slot := outputs[name]) else None for name in _PER_CHANNEL[:2]
+        slot.form.dtype if (slot := outputs[name]) else None for name in ("weight", "bias")
     )
     computed = frozenset(name for name, slot in outputs.items() if slot)
     problem = problem.backward(forward_backend)._replace(

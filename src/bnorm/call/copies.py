@@ -8,24 +8,24 @@ from bnorm.arrays.base import Allocator
 from bnorm.call import overlap
 from bnorm.definition.description import Call, Slot
 
-Step = Callable[[Array], Array]
+Conversion = Callable[[Array], Array]
 
 
 def allocator(call: Call, slot: Slot) -> Allocator:
     """Return a function from the kernel's x to a new array for an output."""
-    x = call.inputs[0]
+    x, *_ = call.inputs
     like_x = x is not None and slot.form == x.form and not call.problem.sparse
     return call.library.allocator(slot.form, call.problem.device, like_x)
 
 
-def _reader(call: Call, slot: Slot | None) -> Step | None:
+def _reader(call: Call, slot: Slot | None) -> Conversion | None:
     """Return a function from the caller's array to the kernel's, or None if they are the same."""
     if slot is None or (given := slot.given) is None:
         return None
     library = call.library
     if call.kept_sparse(slot):
         return lambda array: sparse_arrays.entries(array, given.library)
-    if slot.misfit is None:
+    if slot.reason_to_copy is None:
         is_own = given.library is library and not given.borrowed
         return None if is_own else lambda array: arrays.convert(array, given, library)
     allocate = library.allocator(slot.form, call.problem.device)
@@ -38,21 +38,24 @@ def _reader(call: Call, slot: Slot | None) -> Step | None:
     return copy
 
 
-def _opener(call: Call, slot: Slot | None) -> Step | None:
+def _opener(call: Call, slot: Slot | None) -> Conversion | None:
     """Return a function from the caller's output, if any, to the array that the kernel writes."""
     if slot is None:
         return lambda given: None
     is_added_to = slot.name.removeprefix("out.") in call.problem.accumulate
-    if slot.given is not None and (slot.misfit is None or is_added_to):
+    if slot.given is not None and (slot.reason_to_copy is None or is_added_to):
         return _reader(call, slot)
     return call.library.allocator(slot.form, call.problem.device)
 
 
 def _closer(call: Call, slot: Slot | None) -> Callable[[Array, Array], Array]:
     """Return a function from the caller's output and the kernel's to the result."""
-    if slot is None or (slot.given is None and slot.misfit is None):
+    if slot is None or (slot.given is None and slot.reason_to_copy is None):
         return lambda given, written: written
-    library, must_copy = slot.given.library if slot.given else call.library, slot.misfit is not None
+    library, must_copy = (
+        slot.given.library if slot.given else call.library,
+        slot.reason_to_copy is not None,
+    )
     allocate = library.allocator(slot.result, call.problem.device) if slot.result else None
 
     def close(given: Array, written: Array) -> Array:
@@ -67,7 +70,7 @@ def _closer(call: Call, slot: Slot | None) -> Callable[[Array, Array], Array]:
 
 
 class Copies:
-    """The steps for one call, worked out once."""
+    """The conversions that one call needs, worked out once."""
 
     def __init__(self, call: Call) -> None:
         self._call, self._slots = call, call.inputs + call.outputs
@@ -77,7 +80,7 @@ class Copies:
         self._has_out = any(slot and slot.given for slot in call.outputs)
         # Whether the kernel takes every input as it is, and every result is a new array.
         self.is_direct = not (
-            any(self._readers) or self._has_out or any(s and s.misfit for s in call.outputs)
+            any(self._readers) or self._has_out or any(s and s.reason_to_copy for s in call.outputs)
         )
 
     def enter(
@@ -90,8 +93,14 @@ class Copies:
         if self._has_out:
             overlap.check_outputs(self._call, inputs, outputs)
         return (
-            [step(a) if step else a for step, a in zip(self._readers, inputs, strict=True)],
-            [step(a) if step else a for step, a in zip(self._openers, outputs, strict=True)],
+            [
+                convert(a) if convert else a
+                for convert, a in zip(self._readers, inputs, strict=True)
+            ],
+            [
+                convert(a) if convert else a
+                for convert, a in zip(self._openers, outputs, strict=True)
+            ],
         )
 
     def leave(self, outputs: Sequence[Array], written: Sequence[Array]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""Check a mask, and copy it into x's order of memory. Backward then has its own."""
+"""Check a mask, and copy it into x's order of memory. A later change to it then spoils nothing."""
 
 import functools
 
@@ -14,19 +14,20 @@ def require(
     shape: tuple[int, ...],
     dtype: str,
     device: str,
-    x: tuple[int, ...],
+    x_shape: tuple[int, ...],
     axes: tuple[int, ...],
-    on: str,
+    x_device: str,
 ) -> None:
-    wanted = tuple(size for axis, size in enumerate(x) if axis not in axes)
+    """Raise unless a mask of this shape, type and device fits x."""
+    wanted = tuple(size for axis, size in enumerate(x_shape) if axis not in axes)
     if dtype != "bool":
         raise BadTypeError(f"mask has dtype {dtype}; use booleans, True where a position counts")
     if shape != wanted:
         raise BadShapeError(
             f"mask has shape {shape}; it must be {wanted}, which is x's without the channel axis"
         )
-    if device != on:
-        raise BadValueError(f"mask is on {device}; it must be on {on}, like x")
+    if device != x_device:
+        raise BadValueError(f"mask is on {device}; it must be on {x_device}, like x")
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,3 +1,5 @@
-"""The BatchNorms of other frameworks' files: `files` knows a file by its content, `reading` makes
-layers of what `formats/` finds in it, and `health` says what is wrong with one.
+"""Read the BatchNorms in other frameworks' files.
+
+`files` recognizes a file by its content, and `formats/` finds the arrays in it. `reading` makes
+layers of those, and `health` says what is wrong with a layer.
 """

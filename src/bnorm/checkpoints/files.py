@@ -52,7 +52,7 @@ def _keras(paths: Sequence[Path], config: Path | None = None) -> list[Stored]:
 def _onnx(path: Path) -> dict[str, BatchNorm]:
     from bnorm.onnx import importer
 
-    layers = importer.as_layers(importer.nodes(path, is_lean=True))
+    layers = importer.as_layers(importer.nodes(path, only_norms=True))
     for layer in layers.values():
         layer.training = False
     return layers

@@ -1,4 +1,4 @@
-"""`read`."""
+"""`read`: make layers of what a checkpoint holds, with the settings that the caller adds."""
 
 import collections
 import os

@@ -26,7 +26,7 @@ class Row(NamedTuple):
     seconds: float | None = None
     of_copy: float | None = None  # speed, as a share of a plain copy's
     reasons: list[str] | None = None
-    nan_results: int = 0  # values of y that are NaN, which the errors leave out if rightly so
+    nan_results: int = 0  # The NaNs in y. The errors leave out those that the reference has too.
 
 
 def _run(op: str, arrays: dict[str, Any], backend: str, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -101,7 +101,7 @@ def _measure(given: problems.Input, op: str, problem: Problem) -> tuple[list[Row
     rows, sides = {}, {}
     inputs = {name: array for name, array in arrays.items() if name != "dy"}
     for name in registry.ORDER:
-        # Asked with `prefer`, so that a back end which is switched off stays off.
+        # With `prefer`, unlike `backend=`, a back end that is switched off stays off.
         with bnorm.config(prefer=name):
             for step in ("forward", "backward") if op == "train" else (op,):
                 decision = bnorm.explain(**inputs, op=step, **options)

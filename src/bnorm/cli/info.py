@@ -24,11 +24,8 @@ def _versions() -> dict[str, str]:
 
 def info(json: output.Json = False) -> None:
     """Show versions, CPU features, threads and back ends."""
-    versions, features, backends = (
-        _versions(),
-        processor.target().notable_features,
-        bnorm.backends(),
-    )
+    versions, backends = _versions(), bnorm.backends()
+    features = processor.target().notable_features
     threads = settings.current().threads or process.default_threads()
     if json:
         basic = {"versions": versions, "cpu": process.processor(), "features": features}

@@ -23,7 +23,7 @@ NUMPY = SimpleNamespace(
 
 
 class Row(NamedTuple):
-    """`p` is the parameter. NaN goes through every `value`."""
+    """The definition of one activation. `p` is its parameter, and `value` must keep NaN."""
 
     value: Callable[[Any, Any, float], Any]  # (functions, z, p) -> y
     gradient: Callable[[Any, Any, Any, float], Any]  # (functions, z, dy, p) -> dz
@@ -34,7 +34,7 @@ class Row(NamedTuple):
     gradient_from_y: bool = False  # y may stand for z in `gradient`, however y was rounded
 
 
-def _normal_below(f: Any, z: Any) -> Any:
+def _normal_cdf(f: Any, z: Any) -> Any:
     return f.erfc(-z / math.sqrt(2)) / 2
 
 
@@ -71,8 +71,8 @@ TABLE = {
         (("hardswish", {}),),
     ),
     "gelu": Row(
-        lambda f, z, p: z * _normal_below(f, z),
-        lambda f, z, dy, p: dy * (_normal_below(f, z) + z * _normal_density(f, z)),
+        lambda f, z, p: z * _normal_cdf(f, z),
+        lambda f, z, dy, p: dy * (_normal_cdf(f, z) + z * _normal_density(f, z)),
         (("gelu", {}), ("gelu", {"approximate": "none"})),
     ),
 }

@@ -17,12 +17,12 @@ class Slot:
     result: Form | None = None  # as the caller gets such a result
 
     @property
-    def misfit(self) -> str | None:
+    def reason_to_copy(self) -> str | None:
         if self.given is not None:
-            return self.given.misfit(self.form)
-        return (
-            None if self.result == self.form else "is returned in another form than it is computed"
-        )
+            return self.given.reason_to_copy(self.form)
+        if self.result == self.form:
+            return None
+        return "is returned in another form than it is computed"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -41,4 +41,4 @@ class Call:
     @property
     def copies(self) -> list[str]:
         slots = [slot for slot in self.inputs + self.outputs if slot and not self.kept_sparse(slot)]
-        return [f"{slot.name} {slot.misfit}" for slot in slots if slot.misfit]
+        return [f"{slot.name} {slot.reason_to_copy}" for slot in slots if slot.reason_to_copy]

@@ -59,12 +59,12 @@ def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
 def collapse(
     shape: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...], by_sample: bool = False
 ) -> Layout:
-    """`by_sample` keeps the values of each sample together."""
+    """Return the layout that a kernel works on. `by_sample` keeps each sample's values together."""
     result_order = order = _memory_order(shape, strides)
     if by_sample:
         order = [0, *(axis for axis in order if axis)]
-    real = [axis for axis in order if shape[axis] != 1]
-    places = [place for place, axis in enumerate(real) if axis in axes]
+    not_of_size_one = [axis for axis in order if shape[axis] != 1]
+    places = [place for place, axis in enumerate(not_of_size_one) if axis in axes]
     if places and places[-1] - places[0] >= len(places):
         # Another axis lies between the channel axes in memory. Only a copy can join them.
         order = list(range(len(shape)))

@@ -20,6 +20,10 @@ class Inputs(NamedTuple):
     var: Array = None
     residual: Array = None
 
+    @property
+    def per_channel(self) -> tuple[Array, Array, Array, Array]:
+        return self.weight, self.bias, self.mean, self.var
+
 
 class Options(NamedTuple):
     """The rest of a forward's arguments, as the caller wrote them."""
@@ -36,7 +40,7 @@ class Upstream(NamedTuple):
 
     x: Array
     dy: Array
-    residual: Array  # only with an activation. If the problem is `gated`, this is the gate
+    residual: Array  # Only an activation needs it. If the problem is `gated`, this is the gate.
     stats: Array
     workspace: Array = None  # what the same back end's forward returned
     joined: "Sums | None" = None  # for the stage "input"
@@ -44,7 +48,7 @@ class Upstream(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Over the batches of all processes. Both are blocks, since a GPU is not asked for a count."""
+    """The sums over all processes' batches. The count is an array, so that it can stay on a GPU."""
 
     sums: Array  # of g and of g * xhat
     values: Array  # their count, as one number
@@ -66,7 +70,7 @@ class Running(NamedTuple):
 
     @property
     def factor(self) -> float | None:
-        """The weight that the newest batch gets, or None for a plain average by the counter."""
+        """Return the weight of the newest batch, or None for a plain average by the counter."""
         if self.momentum is None:
             return 0.0 if self.counter is None else None  # PyTorch's rule without a counter is 0.
         return running.factor(self.rule, self.momentum, None)

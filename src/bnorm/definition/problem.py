@@ -62,7 +62,7 @@ class Problem(NamedTuple):
 
     @property
     def run_rows(self) -> int:
-        """This many of the `outer` rows make one run. The last run may have fewer."""
+        """Return how many of the `outer` rows make one ghost batch. The last may have fewer."""
         if self.ghost is None or self.ghost >= self.batch:
             return self.outer
         return self.outer // self.batch * self.ghost

@@ -1,4 +1,4 @@
-"""The update of the running statistics. The layer, the modules and the native kernel all run this.
+"""The update of the running statistics. The layer and the modules share these formulas.
 
 It is plain arithmetic, so it takes numbers, arrays or tensors, which should be float64.
 """
@@ -17,7 +17,7 @@ def factor(rule: Convention, momentum: float | None, updates_so_far: Any) -> Any
 
 
 def correction(rule: Convention, count: int) -> float:
-    """What the batch's biased variance is multiplied by before it is stored."""
+    """Return the factor that turns the batch's biased variance into the one that is stored."""
     if not rule.unbiased:
         return 1.0
     if count == 1:

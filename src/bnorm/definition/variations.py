@@ -18,7 +18,7 @@ class Variation(NamedTuple):
 
     @property
     def kind(self) -> "Variation":
-        """All that a plan depends on. True stands for an array."""
+        """Return the part that a plan depends on, with True in the place of each array."""
         mask, renorm = None if self.mask is None else True, None if self.renorm is None else True
         return Variation(mask, self.ghost, renorm)
 

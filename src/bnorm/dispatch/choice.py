@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from bnorm import settings
 from bnorm.backend import registry
-from bnorm.backend.base import AS_IT_IS, DEFAULT, Kernel
+from bnorm.backend.base import DEFAULT, UNCHECKED, Kernel
 from bnorm.definition.description import Call
 from bnorm.dispatch import eligibility, health, tuning
 from bnorm.dispatch.decision import Decision
@@ -68,8 +68,8 @@ def choose(call: Call, strict: str | None) -> Choice | None:
     problem, library = call.problem, call.library
     for name, chosen_by in ranking(call, strict):
         if not eligibility.objections(name, problem, library, strict=strict is not None):
-            is_as_it_is = strict is not None and registry.get(name).hands_over
-            variant = AS_IT_IS if is_as_it_is else _variant(call, name)
+            is_unchecked = strict is not None and registry.get(name).checks_results
+            variant = UNCHECKED if is_unchecked else _variant(call, name)
             kernel = eligibility.prepare(name, problem, library, variant)
             if kernel is not None:
                 return Choice(name, chosen_by, kernel)
@@ -111,7 +111,7 @@ def decision(
     against: dict[str, list[str]],
     **details: Any,
 ) -> Decision:
-    """`against` holds each back end's objections."""
+    """Return the record of a choice. `against` holds each back end's objections."""
     rejected = {}
     for name, reasons in against.items():
         named_another = [] if strict in (None, name) else [f"backend= names {strict}"]

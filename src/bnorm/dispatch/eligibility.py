@@ -9,7 +9,8 @@ from bnorm.backend.base import Kernel
 from bnorm.definition.problem import Problem
 from bnorm.dispatch import health
 
-_last_failure: dict[str, tuple[Problem, str]] = {}  # to explain it, not to prevent another try
+# Each back end's last failure is kept for `explain`. It does not prevent another try.
+_last_failure: dict[str, tuple[Problem, str]] = {}
 
 
 def switches(name: str, op: str | None) -> list[str]:
@@ -65,10 +66,8 @@ def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kern
     except Exception as error:
         if health.is_out_of_memory(error):
             raise
-        action, ordinary = (
-            f"prepare {problem}",
-            problem._replace(outer=8, channels=8, inner=8, batch=8),
-        )
+        action = f"prepare {problem}"
+        ordinary = problem._replace(outer=8, channels=8, inner=8, batch=8)
         try:
             registry.get(name).prepare(ordinary, library, variant)
         except Exception:

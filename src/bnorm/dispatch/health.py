@@ -25,7 +25,7 @@ _lock = process.Lock()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Loaders and PyTorch's allocator say so only in words."""
+    """Whether memory ran out. Loaders and PyTorch's allocator say so only in their message."""
     words = "cannot allocate memory", "can't allocate memory", "failed to map segment"
     is_said = any(each in str(error).lower() for each in words)
     return is_said or isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__
@@ -86,7 +86,7 @@ def _known_answer(backend: Backend, library: Library, device: str) -> str | None
 
 
 def checked(name: str, library: Library, device: str) -> Health:
-    """As `loaded`, once a vendor's library has also given known answers on this device.
+    """Load a back end, and test a vendor's library against known answers on this device.
 
     The check reads its results, so it is put off while a graph is captured.
     """

@@ -69,7 +69,7 @@ def _read() -> Tunings | None:
 
 
 def known() -> Tunings:
-    """What was stored when this process first looked, and what it has measured since."""
+    """Return what was stored when this process first looked, and what it has measured since."""
     global _known
     with _lock:
         if _known is None:
@@ -79,7 +79,7 @@ def known() -> Tunings:
 
 
 def add(key: str, timings: tuple[Timing, ...]) -> bool:
-    """Whether they reached the disk. This process uses them either way."""
+    """Store timings, and return whether they reached the disk. This process uses them anyway."""
     import filelock
 
     known()[key] = timings

@@ -60,7 +60,7 @@ class Trial:
 
     @staticmethod
     def nbytes(problem: Problem) -> int:
-        """The float64 reference holds about 56 bytes for each value, beside eight tensors."""
+        """Return a trial's memory: eight tensors, and 56 bytes a value for the reference."""
         return 56 * problem.size + 8 * problem.nbytes
 
     def _allocate(self, library: Library, device: str) -> dict[str, Array]:

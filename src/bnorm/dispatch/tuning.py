@@ -70,7 +70,10 @@ def kernels_won(problem: Problem, library: Library) -> bool:
 
 
 def why_stock(problem: Problem, library: Library) -> str | None:
-    """PyTorch's operator is less accurate, so it needs autotuning to be on, not only a tuning."""
+    """Say why a module runs PyTorch's operator, if a stored tuning found that faster.
+
+    The operator is less accurate, so this choice is made only while autotuning is on.
+    """
     if not settings.current().autotune or problem.op == "backward":
         return None
     match stored(problem, library, of_module=True):
@@ -85,9 +88,11 @@ def why_stock(problem: Problem, library: Library) -> str | None:
 def _backward(problem: Problem, library: Library, name: str, variant: str) -> Kernel | None:
     """Return the backward that would follow a forward on this back end."""
     then = problem.backward(name)
-    for taker in (name, *registry.ORDER):
-        if not eligibility.objections(taker, then, library):
-            return eligibility.prepare(taker, then, library, variant if taker == name else DEFAULT)
+    for candidate in (name, *registry.ORDER):
+        if not eligibility.objections(candidate, then, library):
+            return eligibility.prepare(
+                candidate, then, library, variant if candidate == name else DEFAULT
+            )
     return None
 
 
@@ -111,7 +116,7 @@ def _candidates(
 def measure(
     problem: Problem, library: Library, after_round: Callable[[], None] = lambda: None
 ) -> bool:
-    """Time every eligible back end on scratch data. Returns whether the result reached the disk."""
+    """Time every eligible back end on scratch data. Return whether the result reached the disk."""
     needed, free = Trial.nbytes(problem), process.free_memory()
     if problem.device == "cpu" and free is not None and needed > free:
         raise MemoryError(f"tuning needs about {needed:,} bytes, and {free:,} are free")

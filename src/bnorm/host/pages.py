@@ -12,7 +12,7 @@ if _ADVICE is not None:
 
 
 def advise_huge(address: int, size: int) -> None:
-    """It is only advice, so a system that refuses it loses nothing."""
+    """Ask for huge pages for a large block. If the system refuses, nothing is lost."""
     if _ADVICE is not None and size >= FROM_BYTES:
         head = -address % mmap.PAGESIZE
         _madvise(address + head, size - head, _ADVICE)

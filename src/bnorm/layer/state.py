@@ -26,16 +26,10 @@ FLAGS = (
     *("fix_gamma", "use_global_stats", "lock_gamma_beta", "use_log_std", "deferred"),
     "skip_nonfinite",
 )
-_OPTIONS: tuple[str, ...] = (
-    "convention",
-    "eps",
-    "momentum",
-    "axis",
-    "activation",
-    "backend",
-    *FLAGS,
+_OPTIONS = (
+    *("convention", "eps", "momentum", "axis", "activation", "backend"),
+    *(*FLAGS, "ghost", "renorm"),
 )
-_OPTIONS += ("ghost", "renorm")
 _SINCE_VERSION_1 = {"ghost", "renorm", "skip_nonfinite"}
 HIGHEST_RANK = 64
 
@@ -86,7 +80,7 @@ def _like_parameters(layer: Layer, values: Any) -> np.ndarray:
 
 
 def complete(layer: Layer) -> None:
-    """Give it a weight of ones and a bias of zeros where its framework's state must have both."""
+    """Add a weight of ones or a bias of zeros, if the layer's framework always stores both."""
     has_neither = layer.weight is None and layer.bias is None
     if layer.convention in ("keras", "flax") or (layer.convention == "torch" and has_neither):
         return
@@ -131,7 +125,7 @@ def restore(layer: Layer, state: Mapping[str, Array], prefix: str) -> None:
     if isinstance(state, Mapping) and _COUNTER not in state:  # as in PyTorch's older checkpoints
         shapes.pop(_COUNTER, None)
     if isinstance(state, Mapping) and layer.convention in ("mxnet", "gluon"):
-        # They store both, whatever is switched off. That gamma is ignored, and that beta applies.
+        # These store gamma and beta even when switched off. They then ignore gamma, but apply beta.
         shapes |= {name: layer.running_mean.shape for name in ("gamma", "beta") if name in state}
     values = checked(state, shapes, "state")
     count = values.get(_COUNTER, np.array(layer.num_batches_tracked)).item()

@@ -11,7 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from bnorm.errors import BadValueError
 from bnorm.onnx.limits import Budget
 
-# Their work goes with the sizes of their inputs and outputs. A convolution's, say, need not.
+# The work of these operators is bounded by the sizes of their inputs and outputs. That of a
+# convolution is not, so it is never evaluated.
 _EVALUATED = frozenset(
     """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BitShift Cast CastLike Ceil Celu
     Clip Concat Constant ConstantOfShape Cos Cosh CumSum DequantizeLinear Div Elu Equal Erf Exp
@@ -23,7 +24,7 @@ _EVALUATED = frozenset(
     Size Slice Softmax Softplus Softsign Split Sqrt Squeeze Sub Sum Tan Tanh Tile Transpose Trilu
     Unsqueeze Where Xor""".split()  # noqa: SIM905
 )
-# Inference reads the values of inputs that hold a shape, and those are this short.
+# Shape inference reads the values of inputs that hold a shape, and those are at most this long.
 _SHORT = 64
 
 
@@ -83,7 +84,7 @@ def evaluate(
             return {names[0]: value}
     if operator == "Identity":
         return {names[0]: feeds[node.input[0]]}
-    # Nor may a long input pass for a shape, of as many dimensions.
+    # A long input in the place of a shape would ask for an array with that many dimensions.
     if operator in ("ConstantOfShape", "Expand", "Reshape") and feeds[node.input[-1]].size > _SHORT:
         raise refusal
     try:

@@ -66,14 +66,14 @@ def _lacks_shapes(model: onnx.ModelProto) -> bool:
 
 
 def nodes(
-    source: loading.Source, fix_gamma: Iterable[str] = (), is_lean: bool = False
+    source: loading.Source, fix_gamma: Iterable[str] = (), only_norms: bool = False
 ) -> list[Node]:
-    model = loading.load(source, is_lean)
+    model = loading.load(source, only_norms)
     with limits.damage_is_an_error():
         limits.check_expansion(model)
         # A layer depends on its input's shape only where it may be flat and per-activation.
         is_old = any(not each.domain and each.version < 9 for each in model.opset_import)
-        if (is_old or not is_lean) and _lacks_shapes(model):
+        if (is_old or not only_norms) and _lacks_shapes(model):
             model = shapes.inferred(model)
         operator.mark_fixed_gamma(model, fix_gamma)
         found, taken = [], set[str]()

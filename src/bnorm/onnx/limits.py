@@ -9,9 +9,12 @@ from bnorm.errors import BadValueError, Error
 from bnorm.onnx import loading
 
 DEEPEST = 100  # functions and subgraphs within each other
-MORE_NODES = 200_000  # beyond ten times those written, once each call is expanded
-LARGEST_VALUE = 1 << 22  # values in a constant that is computed, unless the file holds as many
-ALL_VALUES = 1 << 25  # in all of those and all the layers, beyond four for each byte of the file
+# With every call expanded, a model may have ten times the nodes that it writes, and this many more.
+MORE_NODES = 200_000
+# A computed constant may have this many values, or as many as the file has bytes.
+LARGEST_VALUE = 1 << 22
+# All constants and layers together may have this many, and four more for each byte of the file.
+ALL_VALUES = 1 << 25
 
 Key = tuple[str, str, str]
 

@@ -31,7 +31,7 @@ def _within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """Each node as it is written: in the graph, in subgraphs and in functions."""
+    """Yield each node as it is written: in the graph, in subgraphs and in functions."""
     for body in (model.graph, *model.functions):
         yield from _within(body.node)
 
@@ -105,8 +105,8 @@ def _behind_parameters(model: onnx.ModelProto) -> set[str]:
     return found
 
 
-def _parsed(path: Path, is_lean: bool) -> onnx.ModelProto:
-    if not is_lean:
+def _parsed(path: Path, only_norms: bool) -> onnx.ModelProto:
+    if not only_norms:
         return onnx.load(path, "protobuf", load_external_data=False)
     with path.open("rb") as file:
         model, left = skimming.skim(file)
@@ -127,8 +127,8 @@ def _use_default_domain(model: onnx.ModelProto) -> None:
             each.domain = ""
 
 
-def load(source: Source, is_lean: bool = False) -> onnx.ModelProto:
-    """Return a copy of the model with all its data, or only its BatchNorms' if it `is_lean`."""
+def load(source: Source, only_norms: bool = False) -> onnx.ModelProto:
+    """Return a copy of the model with all its data, or with only that which its BatchNorms need."""
     model, path, name = onnx.ModelProto(), None, "the model"
     if isinstance(source, onnx.ModelProto):
         model.CopyFrom(source)
@@ -137,7 +137,7 @@ def load(source: Source, is_lean: bool = False) -> onnx.ModelProto:
         try:
             if cause := placeholders.named(path):
                 raise BadValueError(f"cannot read {name}: {cause}")
-            model = _parsed(path, is_lean)
+            model = _parsed(path, only_norms)
         except OSError as error:
             raise BadValueError(f"cannot read {name}: {error.strerror}") from error
         except (DecodeError, UnicodeDecodeError) as error:

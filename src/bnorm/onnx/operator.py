@@ -61,7 +61,7 @@ def unmark(node: onnx.NodeProto) -> None:
 
 
 def attributes(node: onnx.NodeProto, linked: Mapping[str, Any]) -> dict[str, Any]:
-    """`linked` holds the attributes of the function call that the node is inside."""
+    """Return a node's attributes. `linked` has those of the function call that it is inside."""
     found = {}
     for attribute in node.attribute:
         if not attribute.ref_attr_name:
@@ -72,7 +72,7 @@ def attributes(node: onnx.NodeProto, linked: Mapping[str, Any]) -> dict[str, Any
 
 
 def _as_typed(value: float) -> float:
-    """ONNX keeps attributes as float32. Its shortest spelling is the number that was meant."""
+    """Return the number that was meant: the shortest decimal that gives this float32."""
     return float(str(np.float32(value)))
 
 
@@ -101,7 +101,7 @@ class Meaning(NamedTuple):
 
 
 def channel_shape(stored: tuple[int, ...], x: Sequence[int | str] | None) -> tuple[int, ...]:
-    """The parameters' shape decides between per-channel and per-activation, not `spatial`."""
+    """Choose per-channel or per-activation by the parameters' shape. `spatial` can be wrong."""
     size, sample = math.prod(stored), tuple(x or ())[1:]
     if sample and all(isinstance(n, int) for n in sample):
         sizes = tuple(map(int, sample))

@@ -17,7 +17,7 @@ from bnorm.onnx import importer, limits, loading, operator
 
 
 def _bodies(body: Any) -> Iterator[Any]:
-    """Give a graph or a function, and each graph in it."""
+    """Yield a graph or a function, and each graph in it."""
     yield body
     for node in body.node:
         for _, graph in loading.subgraphs(node):

@@ -124,7 +124,7 @@ class Scope:
 
     def _within(self, body: Any, name: str, **changes: Any) -> "Scope":
         path = f"{self.path}{name}/"
-        # A node's tables and a path's letters are made once for each call, so they count too.
+        # Each call of a function gets its own tables and its own path, so those count as values.
         self.budget.spend(len(path) + 8 * (len(body.input) + len(body.value_info)), name)
         return replace(self, body=body, path=path, parent=self, **changes)
 

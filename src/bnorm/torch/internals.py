@@ -153,7 +153,7 @@ def in_compiled_autograd() -> bool:
 
 
 def outside_compiler(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `torch.compiler.disable`, which would import Dynamo at once, for two seconds."""
+    """Do what `torch.compiler.disable` does, without its two seconds to import Dynamo."""
     return torch._disable_dynamo(function)
 
 
@@ -202,7 +202,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def current_stream(tensor: Tensor) -> Hashable:
-    """As `torch.cuda.current_stream`, without its microseconds of checks. None elsewhere."""
+    """Return a CUDA tensor's current stream, or None. The public function takes microseconds."""
     return torch._C._cuda_getCurrentStream(tensor.get_device()) if tensor.is_cuda else None
 
 

@@ -74,7 +74,8 @@ def repeat(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tenso
 
 
 def _repeat_on_stock(arrays: Arrays, conditions: Hashable, record: Record | None) -> Tensor | None:
-    settled = leaving.find(arrays[0], (conditions, not record))
+    x, *_ = arrays
+    settled = leaving.find(x, (conditions, not record))
     if settled is None or settled.call is None or internals.saved_tensor_hooks():
         return None
     if record and is_grad_enabled():

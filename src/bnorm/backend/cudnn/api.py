@@ -13,7 +13,7 @@ from bnorm.backend import loader
 from bnorm.backend.base import NotInstalledError
 from bnorm.errors import Error
 
-# The header's own names, so that a test can hold them against it.
+# The header's own names, so that a test can compare their values with it.
 CONSTANTS = {
     "CUDNN_BATCHNORM_PER_ACTIVATION": 0,
     "CUDNN_BATCHNORM_SPATIAL": 1,
@@ -90,7 +90,7 @@ class Binding:
 
     @contextlib.contextmanager
     def handle(self, device: str, stream: int) -> Iterator[Handle]:
-        """A handle that no other thread has, set to the stream. The device must be current."""
+        """Lend a handle that no other thread has, on this stream. The device must be current."""
         idle = self._idle.setdefault(device, [])
         try:
             handle = idle.pop()
@@ -105,7 +105,7 @@ class Binding:
     def descriptors(
         self, order: int, dtype: str, dims: tuple[int, ...], mode: int
     ) -> tuple[Handle, Handle]:
-        """Give the descriptors of the tensors and of the per-channel arrays."""
+        """Return the descriptors of the tensors and of the per-channel arrays."""
         tensor, per_channel = self._descriptor(), self._descriptor()
         self.call("cudnnSetTensor4dDescriptor", tensor, order, DTYPES[dtype], *dims)
         self.call("cudnnDeriveBNTensorDescriptor", per_channel, tensor, mode)

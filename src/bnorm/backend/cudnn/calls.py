@@ -42,7 +42,9 @@ class _Prepared:
     def forward(self, inputs: Inputs, y: Array, stats: Array) -> None:
         problem, library = self.problem, self.library
         with library.on_device(problem.device):
-            weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
+            weight, bias, mean, var = (
+                a if a is None else library.flat(a) for a in inputs.per_channel
+            )
             affine = 1.0 if weight is None else weight, 0.0 if bias is None else bias
             block, at = self._vectors(*affine, *((mean, var) if problem.frozen else (0.0, 0.0)))
             tensors = self.tensor, library.address(inputs.x), self.tensor, library.address(y)

@@ -10,7 +10,7 @@ from bnorm.definition.problem import Problem
 # Past these, cuDNN has answered NOT_SUPPORTED to PyTorch's and Paddle's users.
 _MOST_BATCH_TRAINING, _MOST_BATCH_INFERENCE = 880_801, 65_535
 _MOST_VALUES = 2**31 - 2
-# Paddle leaves cuDNN here.
+# From this batch size on, PaddlePaddle stops using the per-activation mode too.
 _MOST_BATCH_PER_ACTIVATION = 10_240
 
 
@@ -21,11 +21,11 @@ class Shape(NamedTuple):
 
 
 def shape(problem: Problem) -> Shape:
-    """SPATIAL_PERSISTENT is never used: its sums can overflow with no sign of it."""
+    """Choose the mode and dimensions. SPATIAL_PERSISTENT can overflow silently, and is not used."""
     outer, channels, inner = problem.shape
     if inner > 1:
         return Shape(api.NCHW, (outer, channels, inner, 1), api.SPATIAL)
-    # Channels-last keeps its own batch. With the planes folded in, it would pass the ceiling.
+    # Channels-last keeps its own batch. With the planes folded in, it would pass the limit.
     batch = problem.batch or outer
     if batch < outer:
         return Shape(api.NHWC, (batch, channels, outer // batch, 1), api.SPATIAL)
@@ -34,7 +34,7 @@ def shape(problem: Problem) -> Shape:
 
 
 def min_epsilon(version: api.Version) -> float:
-    """`CUDNN_BN_MIN_EPSILON`, which is a macro and so cannot be asked for."""
+    """Return `CUDNN_BN_MIN_EPSILON`, which is a macro and so cannot be read from the library."""
     return 1e-5 if version < (7, 5, 0) else 0.0
 
 

@@ -1,7 +1,7 @@
 """A mask as the kernels read it: sixteen bytes for each vector of x, wherever that starts.
 
-Along a plane those are the mask's own. Across a row that is one position, they are one half of
-`flags`. Any other tile gets a mask with a byte for each value of x.
+Along a plane, the kernels read the mask's own bytes. A row of channels-last data is true or false
+as a whole, and reads the matching half of `FLAGS`. Any other tile gets a byte for each value of x.
 """
 
 import numpy as np

@@ -39,7 +39,7 @@ def tile(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
 
 
 def tile_run(outer: int, channels: int, inner: int, itemsize: int, masked: bool) -> Tiling:
-    """It keeps the rows, of which the last run has fewer. A mask suits planes and single rows."""
+    """Cut one run. Rows stay rows, since the last run has fewer and a mask is read by row."""
     shortest_plane = LANES if masked else max(LANES, PLANE_PER_ROW * outer)
     if inner > WIDEST_COLUMNS or inner >= shortest_plane:
         return _planes(outer, channels, inner, itemsize)
@@ -66,7 +66,7 @@ def _planes(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
 
 
 def tile_in_order(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
-    """For a kernel that sums nothing: no channel is read twice, so follow the order of memory."""
+    """Cut in the order of memory, which suits a kernel that sums nothing and so reads x once."""
     tiling = tile(outer, channels, inner, itemsize)
     if inner >= SHORTEST_SWEPT_PLANE and not tiling.planar:
         tiling = _planes(outer, channels, inner, itemsize)
@@ -143,7 +143,7 @@ def _columns(outer: int, channels: int, inner: int, itemsize: int, may_fold: boo
 
 
 def _whole_vectors(length: int) -> int:
-    """The fewest runs of this length that end on a vector's edge."""
+    """Return the fewest runs of this length that end on a vector's edge."""
     return LANES // math.gcd(length, LANES)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.backend import reference
-from bnorm.backend.base import AS_IT_IS, DEFAULT, Backend, Kernel, Support
+from bnorm.backend.base import DEFAULT, UNCHECKED, Backend, Kernel, Support
 from bnorm.backend.onednn import api, checks, openmp, primitive
 from bnorm.definition import statistics
 from bnorm.definition.operands import Grads, Inputs, Upstream
@@ -62,7 +62,7 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library, is_checked: 
 
     @np.errstate(all="ignore")
     def forward(inputs: Inputs, y: Array, stats: Array) -> Array:
-        weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs[1:5])
+        weight, bias, mean, var = (a if a is None else library.flat(a) for a in inputs.per_channel)
         block, addresses = _vectors(vectors, problem.channels)
         for row, values, default in zip(
             block, (mean, var, weight, bias), (0, 1, 1, 0), strict=True
@@ -83,12 +83,14 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library, is_checked: 
 
     @np.errstate(all="ignore")
     def backward(given: Upstream, out: Grads) -> None:
-        has_no_mask = problem.activation and given.workspace is None  # Forward was handed over.
+        has_no_mask = problem.activation and given.workspace is None  # The reference ran forward.
         if has_no_mask or is_wrong(given.stats[statistics.MEAN], given.stats[statistics.VAR]):
             return exact.backward(given, out)
         block, addresses = _vectors(vectors, problem.channels)
         block[:3] = given.stats[[statistics.MEAN, statistics.VAR, statistics.WEIGHT]]
-        addresses.update(zip(tensors, map(library.address, (*given[:2], out.x)), strict=True))
+        addresses.update(
+            zip(tensors, map(library.address, (given.x, given.dy, out.x)), strict=True)
+        )
         for_this_thread().run(addresses, given.workspace)
         for name, values in (("weight", block[3]), ("bias", block[4])):
             if (target := getattr(out, name)) is not None:
@@ -105,7 +107,7 @@ class OneDnn(Backend):
         residual=False,
         stages=False,
     )
-    needs_check = hands_over = True
+    needs_check = checks_results = True
     _dnnl: api.Binding
 
     def load(self) -> str:
@@ -138,7 +140,7 @@ class OneDnn(Backend):
         return found
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        return _prepare(self._dnnl, problem, library, is_checked=variant != AS_IT_IS)
+        return _prepare(self._dnnl, problem, library, is_checked=variant != UNCHECKED)
 
 
 BACKEND = OneDnn()

@@ -20,7 +20,8 @@ def _flags(problem: Problem) -> int:
 
 
 def _tensor(dnnl: api.Binding, problem: Problem) -> api.Handle:
-    # Never above rank 4: oneDNN accepts rank 6 and gets it wrong. Channels-last goes as (N, C),
+    # The rank stays low, since oneDNN accepts rank 6 and gets it wrong.
+    # Channels-last goes as (N, C),
     # since (N, C, 1, 1) would read as channels-first and miss the vector kernels.
     outer, channels, inner = problem.shape
     if inner == 1:
@@ -29,7 +30,7 @@ def _tensor(dnnl: api.Binding, problem: Problem) -> api.Handle:
 
 
 def descriptor(dnnl: api.Binding, problem: Problem) -> api.Handle:
-    """Raises `api.UnimplementedError` if oneDNN has no kernel for it here."""
+    """Describe the primitive, or raise `api.UnimplementedError` if this CPU has no kernel."""
     tensor, options = _tensor(dnnl, problem), (problem.eps, _flags(problem))
     kind = api.FORWARD_INFERENCE if problem.op == "infer" else api.FORWARD_TRAINING
     with dnnl.threads(problem.threads):
@@ -52,7 +53,7 @@ def descriptor(dnnl: api.Binding, problem: Problem) -> api.Handle:
         )
 
 
-class _Lane:
+class _Resources:
     """What one call at a time may use: a stream, a scratchpad and an object for each argument."""
 
     def __init__(self, dnnl: api.Binding, layouts: dict[int, object], scratch_bytes: int) -> None:
@@ -93,7 +94,7 @@ class Primitive:
             self._layouts[api.WORKSPACE] = workspace
         if self.scratch_bytes:
             self._layouts[api.SCRATCHPAD] = scratchpad
-        self._idle = [_Lane(dnnl, self._layouts, self.scratch_bytes)]
+        self._idle = [_Resources(dnnl, self._layouts, self.scratch_bytes)]
 
     def run(self, addresses: dict[int, int], workspace: np.ndarray | None) -> None:
         dnnl = self._dnnl
@@ -102,13 +103,15 @@ class Primitive:
             assert workspace.nbytes == self.workspace_bytes
             addresses[api.WORKSPACE] = NUMPY.address(workspace)
         try:
-            lane = self._idle.pop()
+            resources = self._idle.pop()
         except IndexError:
-            lane = _Lane(dnnl, self._layouts, self.scratch_bytes)
+            resources = _Resources(dnnl, self._layouts, self.scratch_bytes)
         for name, address in addresses.items():
-            dnnl.call("memory_set_data_handle", lane.memories[name], address)
+            dnnl.call("memory_set_data_handle", resources.memories[name], address)
         with dnnl.threads(self._threads):
-            count = len(lane.arguments)
-            dnnl.call("primitive_execute", self._primitive, lane.stream, count, lane.arguments)
-            dnnl.call("stream_wait", lane.stream)
-        self._idle.append(lane)
+            count = len(resources.arguments)
+            dnnl.call(
+                "primitive_execute", self._primitive, resources.stream, count, resources.arguments
+            )
+            dnnl.call("stream_wait", resources.stream)
+        self._idle.append(resources)

@@ -1,6 +1,6 @@
-"""Compile a kernel ahead of its calls, and launch it without Triton's look at each argument.
+"""Compile a kernel ahead of its calls, and launch it without Triton inspecting each argument.
 
-`kernel[grid]` spends about 30 us on that look, and compiles anew for each size that is 1 or a
+`kernel[grid]` spends about 30 us on inspection, and compiles anew for each size that is 1 or a
 multiple of 16. Here every size is a plain 64-bit argument.
 """
 
@@ -21,14 +21,14 @@ from bnorm.arrays.base import no_memory
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.backend.triton.grids import ALIGNMENT
 
-# No fused operations but those that are written, so forward and backward round alike at a kink.
+# The compiler may fuse no operations, so that forward and backward round alike at a kink.
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 _POINTERS = {"float32": "*fp32", "float64": "*fp64", "float16": "*fp16", "bfloat16": "*bf16"}
 _POINTERS |= {"int64": "*i64", "bool": "*i8"}
 # The arguments of `CompiledKernel.run` are unpublished, and have been checked in these releases.
 RUNS_DIRECTLY = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 
-# Takes the stream, and then the kernel's arguments up to the first that was bound.
+# It takes the stream, and then the kernel's arguments up to the first that was bound.
 Launch = Callable[..., None]
 
 
@@ -64,7 +64,7 @@ class Compiler:
 
     @functools.cached_property
     def stream(self) -> Callable[[], int]:
-        """It is a function that gives the caller's current stream."""
+        """Return a function that gives the caller's current stream."""
         if self._library is TORCH:
             return functools.partial(driver.active.get_current_stream, self._index)
         return functools.partial(self._library.stream, self._device)

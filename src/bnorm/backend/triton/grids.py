@@ -11,15 +11,15 @@ from bnorm.definition.activations import parse
 from bnorm.definition.problem import Problem
 
 ALIGNMENT = 16  # The bytes of the widest load.
-# Four programs for each multiprocessor of the largest cards, however few the channels.
+# This gives each multiprocessor of the largest cards four programs, however few the channels are.
 _PROGRAMS = 512
 # Each of 256 threads holds 16 values, or four vectors if that is less.
 _TILE, _MOST_VECTORS = 4096, 1024
 # With channels last it also holds its channels' constants, and with 16 values ptxas spills.
 _TILE_OF_COLUMNS = 2048
-# 64 bytes of a half type, which is what the memory moves at once.
+# These are 64 bytes of a half type, which is what the memory moves at once.
 _WIDEST_COLUMNS = 32
-_LEAST_TILES = 2  # for a program, to repay its sums
+_LEAST_TILES = 2  # With fewer, a program would spend most of its time on its final sums.
 # A float32 sum of so many terms is within 2^-17 even if every rounding agrees.
 _MOST_TILES = 256
 # Up to so many sums, each program of the second pass adds them itself, which saves a launch.

@@ -1,1 +1,1 @@
-"""File formats, read and written as plain arrays and settings."""
+"""A reader for each file format. Each gives plain arrays and settings."""

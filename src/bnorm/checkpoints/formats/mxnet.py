@@ -142,7 +142,7 @@ def _variable(nodes: list[Any], index: int, outer: dict[int, str]) -> str:
 
 
 def _settings(node: dict[str, Any]) -> dict[str, Any]:
-    """In 0.8 `attr` is something else, beside `param`."""
+    """Return a node's settings. MXNet 0.8 has them in `param`, and uses `attr` for other things."""
     given: Any = next((node[key] for key in ("attrs", "param", "attr") if key in node), {})
     defaults = {"eps": 1e-3, "momentum": 0.9, "axis": 1}
     settings: dict[str, Any] = {"activation": "relu" if node["op"] == _WITH_RELU else None}

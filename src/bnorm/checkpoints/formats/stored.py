@@ -10,7 +10,7 @@ import numpy as np
 
 from bnorm.host import placeholders
 
-MOST_VALUES = 1 << 25  # in all of a file's BatchNorms. ResNet-152's have 300,000
+MOST_VALUES = 1 << 25  # This is for all of a file's BatchNorms. ResNet-152's have 300,000.
 MOST_JSON = 64 << 20
 MOST_ARRAYS = 1 << 20
 
@@ -31,7 +31,10 @@ class Stored(NamedTuple):
 
 
 class Budget:
-    """A file can name one array many times, or claim a vast one that compresses to nothing."""
+    """The number of values that may still be read from one file.
+
+    A small file can name one array many times, or hold a vast one that compresses to nothing.
+    """
 
     def __init__(self) -> None:
         self._left = MOST_VALUES

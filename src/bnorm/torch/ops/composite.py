@@ -107,7 +107,7 @@ def as_in_forward(x: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, frozen: 
 
 
 def backward(dy: Tensor, inputs: Inputs, options: Options, gate: Maybe) -> Grads:
-    """With a `gate`, the activation's gradient is read from that, and not from x and residual."""
+    """Return the gradients. The activation's is read from `gate` if there is one, or from x."""
     axis, activation = options.axis, activations.parse(options.activation)
     assert isinstance(axis, int)
     groups, xhat, corrected, slope = _normalized(inputs, options)

@@ -115,8 +115,8 @@ def _pool(stats: Tensor, everyones: Tensor, eps: float, running: Running) -> Ten
     return total
 
 
-def _refuse_misfit(inputs: Inputs, options: Options) -> None:
-    """The moments never see the residual, and they move the running statistics."""
+def _check_residual(inputs: Inputs, options: Options) -> None:
+    """Refuse a bad residual early. The moments do not look at it, and they update the buffers."""
     x, residual = inputs.x, inputs.residual
     if residual is not None and not (
         isinstance(residual, Tensor)
@@ -130,7 +130,7 @@ def compute(request: Request) -> tuple[Tensor, Tape, Joined]:
     assert running is not None
     assert request.peers is not None
     activation, group = activations.parse(options.activation), request.peers.group
-    _refuse_misfit(inputs, options)
+    _check_residual(inputs, options)
     suits_a_kernel = running.mean is None or update.suits_a_kernel(running)
     if running.mean is not None:
         update.warn_if_too_coarse(running)

@@ -1,4 +1,4 @@
-"""What will fuse in a model that has not run yet, by `torch.fx` on a copy. For `report` alone."""
+"""Predict for `report` what will fuse in a model that has not run, by tracing a copy with fx."""
 
 import contextlib
 import copy
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
 
 class _Tracer(fx.Tracer):
-    """Notes which layer each BatchNorm's node belongs to."""
+    """A tracer that notes which layer each BatchNorm's node belongs to."""
 
     def __init__(self, opaque: tuple[Any, ...]) -> None:
         super().__init__(autowrap_functions=opaque)
@@ -117,12 +117,12 @@ def predict(model: nn.Module) -> dict[str, Outcome]:
         warnings.catch_warnings(action="ignore"),
         randomness.preserved(),
     ):
-        double = copy.deepcopy(model, {id(each): each for each in model.parameters()})
-        for module in double.modules():
+        stand_in = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        for module in stand_in.modules():
             internals.remove_forward_hooks(module)
             if isinstance(module, internals.BatchNormBase):  # The trace knows no shapes.
                 internals.accept_any_rank(module)
                 vars(module).pop("_bnorm_group", None)
                 vars(module).pop("_bnorm_given", None)
-        _visit(double, "", found)
+        _visit(stand_in, "", found)
     return found
