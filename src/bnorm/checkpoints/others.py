@@ -44,7 +44,7 @@ def of_zip(archive: zipfile.ZipFile) -> str | None:
     if "constants.pkl" in names:
         return (
             "it is TorchScript, which holds code. If you trust it, save its weights with "
-            "torch.save(torch.jit.load(path).state_dict(), 'weights.pt')"
+            "torch.save(torch.jit.load(path).state_dict(), 'weights.pt'), in PyTorch 2.14 or older"
         )
     if names & {"archive_format", "serialized_exported_program.json"}:
         return (

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that the adapter uses, and why. Run with 2.11 to 2.14."""
+"""Every private name of PyTorch's that the adapter uses, and why. Run with 2.11 to 2.16."""
 
 import contextlib
 import functools
@@ -36,6 +36,11 @@ sync_batch_norm = _functions.SyncBatchNorm.apply
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """PyTorch is removing TorchScript, and this runs whenever any module gets a child."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def check_rank(module: BatchNormBase, x: Tensor) -> None:
@@ -134,6 +139,11 @@ def unobserved() -> Iterator[None]:
 
 # It is not None while the compiler inspects its inputs. `is_compiling` says so only from 2.13 on.
 compilation = CompileContext.try_get
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11 the public function is true under `torch.compile` too. The flag is not."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def after_each_compilation(callback: Callable[[object], None]) -> None:

@@ -131,7 +131,7 @@ def _choose(request: Request, is_fused: bool) -> tuple[Route, str]:
     has_kernels = x.is_cpu or (x.is_cuda and x.dtype != torch.float64)
     if torch.compiler.is_compiling():
         # An export must load and run where there is no bnorm.
-        is_stock = passes_for_stock or torch.compiler.is_exporting() or not has_kernels
+        is_stock = passes_for_stock or internals.is_exporting() or not has_kernels
         return Route.STOCK if is_stock else Route.COMPILED, _WATCHED
     if internals.is_jit_tracing() or any(map(is_foreign, request.inputs)):
         return Route.STOCK, _WATCHED

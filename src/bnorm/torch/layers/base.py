@@ -130,7 +130,7 @@ class Base(Ours, WithOptions):
         if isinstance(x, fx.Proxy):
             return interop.as_leaf(self, x, residual, mask)
         # FSDP and some loaders cast the buffers themselves.
-        is_safe = self.training and not (self._bnorm_is_twin or torch.compiler.is_exporting())
+        is_safe = self.training and not (self._bnorm_is_twin or internals.is_exporting())
         if is_safe and (narrow := _in_half_types(self.running_mean, self.running_var)):
             (_widen_outside_compiler if _is_traced() else _widen)(narrow)
         request = self._request(x, residual, mask)

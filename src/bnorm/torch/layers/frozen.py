@@ -24,10 +24,10 @@ _values_in = operator.itemgetter(*BUFFERS)
 
 
 def looks_frozen(module: nn.Module) -> bool:
+    if isinstance(module, internals.BatchNormBase) or internals.is_scripted(module):
+        return False
     buffers = internals.buffers(module)
-    return not isinstance(module, internals.BatchNormBase | torch.jit.ScriptModule) and all(
-        buffers.get(name) is not None and buffers[name].dim() == 1 for name in BUFFERS
-    )
+    return all(buffers.get(name) is not None and buffers[name].dim() == 1 for name in BUFFERS)
 
 
 def obstacle(layer: nn.Module) -> str | None:

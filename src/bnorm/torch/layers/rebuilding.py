@@ -88,7 +88,7 @@ def _on_buffer(module: nn.Module, name: str, tensor: Tensor | None) -> None:
 def _on_module(parent: nn.Module, name: str, new: nn.Module | None) -> nn.Module | None:
     if torch.compiler.is_compiling() or new is None or isinstance(new, Ours | WithOptions):
         return None
-    if isinstance(parent, torch.jit.ScriptModule) or isinstance(new, torch.jit.ScriptModule):
+    if internals.is_scripted(parent) or internals.is_scripted(new):
         return None
     old: Any = internals.children(parent).get(name)
     if isinstance(new, internals.BatchNormBase) and _options_of(old):

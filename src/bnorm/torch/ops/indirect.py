@@ -64,7 +64,7 @@ def run(forward: Forward, request: Request) -> Tensor:
     y, mean, var = forward(inputs, request.options)
     if running is not None and running.mean is not None:
         _check_buffers(running)
-        is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        is_compiled = torch.compiler.is_compiling() and not internals.is_exporting()
         allowed = compiled.may_update(request, mean) if is_compiled else None
         if mask is not None:
             measured = mask.sum().to(mean.dtype)
@@ -76,7 +76,7 @@ def run(forward: Forward, request: Request) -> Tensor:
 
 def by_stock(request: Request) -> Tensor:
     """Use PyTorch's own operator, wherever it has what the request asks for."""
-    if torch.compiler.is_exporting() and request.running is not None:
+    if internals.is_exporting() and request.running is not None:
         # An export follows PyTorch's rules, so that tools which switch its mode recognize it.
         request = request._replace(running=request.running._replace(skip_nonfinite=False))
     if stock.can_call(request):

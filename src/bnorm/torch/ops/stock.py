@@ -26,7 +26,7 @@ def can_call(request: Request) -> bool:
     buffers = (each for each in (running.mean, running.var) if each is not None)
     if not request.is_twin and any(each.dtype != _wide_type(request.inputs.x) for each in buffers):
         return False
-    return running.rule.unbiased or (running.mean is not None and torch.compiler.is_exporting())
+    return running.rule.unbiased or (running.mean is not None and internals.is_exporting())
 
 
 def _wide_type(x: Tensor) -> torch.dtype:

@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import math
+import re
 import textwrap
 from typing import Any, NamedTuple
 
@@ -63,8 +64,8 @@ def _sentences(finding: Finding) -> tuple[str, str]:
 
 def _wrapped(text: str, indent: str = "") -> list[str]:
     whole_words: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
-    # A line of code stays in one piece.
-    text = text.replace("(model, ", "(model,\0").replace("(3, 5)", "(3,\0005)")
+    # A call of a function stays in one piece, so that it can be copied.
+    text = re.sub(r"\w\([^)]*\)", lambda call: call[0].replace(" ", "\0"), text)
     lines = textwrap.wrap(
         text, _WIDTH, initial_indent=indent, subsequent_indent=indent, **whole_words
     )

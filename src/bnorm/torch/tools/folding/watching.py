@@ -156,7 +156,7 @@ class Watch(torch.overrides.TorchFunctionMode):
     def run(self, call: Callable[[], list[Tensor]]) -> list[Tensor]:
         with contextlib.ExitStack() as stack:
             for module in self.model.modules():
-                if not isinstance(module, torch.jit.ScriptModule):
+                if not internals.is_scripted(module):
                     stack.enter_context(
                         module.register_forward_pre_hook(self._enter, with_kwargs=True)
                     )
