@@ -35,7 +35,7 @@ test-models: $(VENV)/.dev $(MODELS)/.ready
 	$(MODELS)/bin/pytest --noconftest -s tests/torch/sick_models.py
 
 test-wheel: $(VENV)/.dev
-	$(BIN)/pytest -m wheel
+	$(BIN)/pytest -n 2 -m wheel
 
 test-cudnn: $(VENV)/.dev build/cudnn/nvidia/cu13
 	CUDNN_PATH=$(NVIDIA)/cudnn CUDA_HOME=$(NVIDIA)/cu13 $(BIN)/pytest -m cudnn

@@ -63,6 +63,10 @@ def layer_makers(case: Case) -> dict[str, Maker]:
     def ours() -> Side:
         return side(bnorm.torch.BatchNorm2d(channels, activation="relu" if case["fused"] else None))
 
+    def on_cudnn() -> Side:
+        bnorm.forward(x.detach(), backend="cudnn")  # This raises where another would serve.
+        return preferring("cudnn", ours())
+
     def copier() -> Side:
         target, source = torch.empty_like(x), x.detach()
         return lambda: [target.copy_(source)]
@@ -70,7 +74,7 @@ def layer_makers(case: Case) -> dict[str, Maker]:
     return {
         "stock": lambda: side(Layer(channels, case["fused"])),
         "Triton": ours,
-        "cuDNN": lambda: preferring("cudnn", ours()),
+        "cuDNN": on_cudnn,
         "torch.compile": lambda: side(torch.compile(Layer(channels, case["fused"]), dynamic=False)),
         "copy": copier,
     }

@@ -1,7 +1,7 @@
-import importlib
+import gc
+import importlib.util
 import os
 import sys
-import zlib
 from pathlib import Path
 
 # Set before bnorm is imported: the user's own settings and tunings must not reach the tests.
@@ -19,7 +19,7 @@ import fake_cupy
 import hypothesis
 import numpy as np
 import pytest
-from rigs import SLOW_RIGS
+from selection import collect_ignore, pytest_collection_modifyitems  # noqa: F401
 
 from bnorm.backend import triton
 from bnorm.backend.cudnn import api as cudnn_api
@@ -71,7 +71,7 @@ def pytest_configure(config):
     # Triton decides on import whether its own library is interpreted, and PyTorch may import it.
     if config.getoption("gpu"):
         config.option.markexpr = config.option.markexpr.replace("not gpu", "gpu")
-    else:
+    elif importlib.util.find_spec("triton"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
             importlib.import_module("bnorm.backend.triton.launch")
@@ -100,29 +100,13 @@ def pytest_runtest_setup(item):
         pytest.fail("the tests that need a GPU run with --gpu, and the others without", False)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """The hard cases are for the types that a back end has. `test_ordinary` checks the refusals."""
+def pytest_collection_finish():
+    """Each full collection would otherwise go through all of PyTorch, for half a second."""
+    gc.freeze()
 
-    def exists(item):
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        if item.path.name != "test_numerics.py" or "dtype" not in given:
-            return True
-        return not given["rig"].declines(given["dtype"])
 
-    config.hook.pytest_deselected(items=[item for item in items if not exists(item)])
-    items[:] = filter(exists, items)
-    for item in items:
-        rig = getattr(getattr(item, "callspec", None), "params", {}).get("rig")
-        if rig in SLOW_RIGS and item.get_closest_marker("large"):
-            item.add_marker(pytest.mark.sweep)
-        thinned = item.get_closest_marker("one_in")
-        if (
-            thinned
-            and not item.get_closest_marker("gpu")
-            and zlib.crc32(item.name.encode()) % thinned.args[0]
-        ):
-            item.add_marker(pytest.mark.sweep)
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -106,8 +106,10 @@ RIGS = [
     CudaRig("triton"),
     CudaRig("cudnn", exact=False),
 ]
-# On these, a test that is marked `large` takes 10 to 20 s, so it belongs to the sweep.
-SLOW_RIGS = [rig for rig in RIGS if rig.backend == "sparse" or "interpreter" in rig.fixtures]
+# On these, a test that is marked `large` takes up to 20 s, so it belongs to the sweep.
+SLOW_RIGS = [
+    rig for rig in RIGS if rig.backend in ("sparse", "reference") or "interpreter" in rig.fixtures
+]
 
 
 def over(rigs):

@@ -12,6 +12,11 @@ from bnorm.definition.activations import TABLE
 
 # Inductor is slow, and needs a C++ compiler.
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
+# On the CPU, Triton's interpreter runs the kernels.
+ON_TRITON = [
+    pytest.param("cpu", marks=pytest.mark.linux),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 
 
 def twins(kind="BatchNorm2d", channels=4, ours=None, **options):

@@ -19,6 +19,7 @@ def no_buffers(monkeypatch):
 
 
 @pytest.mark.parametrize("advised", [True, False])
+@pytest.mark.linux
 def test_huge_pages_are_asked_for_unless_switched_off(advised):
     code = """
         import torch, bnorm

@@ -34,6 +34,8 @@ def step(name):
     [{"OMP_THREAD_LIMIT": "1"}, {"OMP_DYNAMIC": "true"}, {"OMP_MAX_ACTIVE_LEVELS": "0"}],
     ids=str,
 )
+@pytest.mark.one_in(3)
+@pytest.mark.linux
 def test_under_any_thread_limit(variables):
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])" + STEP
     assert python(code + "step('onednn'), step('native')", **variables).stdout == "right\nright"
@@ -43,6 +45,7 @@ def test_openmp_threads_with_small_stacks():
     assert python(STEP + "step('native')", OMP_STACKSIZE="32K").stdout == "right"
 
 
+@pytest.mark.onednn
 def test_the_known_answer_check_uses_threads(fresh, monkeypatch):
     onednn = registry.get("onednn")
     prepare = onednn.prepare
@@ -55,6 +58,7 @@ def test_the_known_answer_check_uses_threads(fresh, monkeypatch):
         assert bnorm.explain((8, 4)).backend == "native"
 
 
+@pytest.mark.linux
 def test_on_windows_openmp_is_found_by_its_own_name(monkeypatch):
     gomp, asked = ctypes.CDLL("libgomp.so.1"), []
     kernel32 = {
@@ -70,6 +74,7 @@ def test_on_windows_openmp_is_found_by_its_own_name(monkeypatch):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("where", ["x", "bias"])
+@pytest.mark.onednn
 def test_onednn_keeps_nan_through_relu(random, layout, frozen, where):
     x, dy, bias = (
         noise(random, (4, 16, 3, 3), layout=layout),
@@ -85,6 +90,8 @@ def test_onednn_keeps_nan_through_relu(random, layout, frozen, where):
     assert_gradient(got.grads.bias, want.grads["bias"], x.dtype)
 
 
+@pytest.mark.linux
+@pytest.mark.sweep
 def test_threads_with_small_stacks(tmp_path):
     code = """
         import threading, numpy as np, bnorm
@@ -109,6 +116,7 @@ def test_threads_with_small_stacks(tmp_path):
     ]
 
 
+@pytest.mark.linux
 def test_where_executable_memory_is_denied():
     """By the kernel where it has `PR_SET_MDWE`, and else by the call that would find that out."""
     code = """
@@ -124,6 +132,7 @@ def test_where_executable_memory_is_denied():
     assert "will not use native" in result.stderr
 
 
+@pytest.mark.sweep
 def test_an_interrupt_while_numba_is_imported(tmp_path):
     code = """
         import signal, sys, numpy as np, bnorm
@@ -166,6 +175,7 @@ def test_a_failure_on_one_shape_is_that_shapes_alone(fresh, monkeypatch):
     assert bnorm.explain((8, 4)).backend == "native"
 
 
+@pytest.mark.linux
 def test_autotuning_with_little_memory(own_cache):
     code = """
         import resource, numpy as np, bnorm

@@ -56,6 +56,7 @@ def test_the_merge_of_many_parts_is_shared():
     assert scheduling.schedule_of(problem, tiling, "default").merged == job.LANES
 
 
+@pytest.mark.linux
 def test_no_thread_starts_in_a_steady_step():
     code = """
         import os, torch, bnorm.torch
@@ -101,6 +102,7 @@ def test_a_waiting_thread_sleeps(random, monkeypatch):
     assert rests
 
 
+@pytest.mark.linux
 def test_openmp_binding_this_thread_does_not_leave_arrays_one_processor():
     code = "import {}, bnorm.host.process as process; print(process.default_threads())"
     unbound = python(code.format("sys")).stdout
@@ -178,6 +180,27 @@ def test_windows_runtime_is_used_once_it_has_been_loaded(fresh, random, monkeypa
     assert (team.kind(), runtime.teams) == ("OpenMP", [3, 3])
     assert_matches(after, oracle(x, dy=dy))
     assert before.grads.x.tobytes() == after.grads.x.tobytes()
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_thread_starts_on_the_share_that_has_its_number(fresh, monkeypatch, number):
+    """Only one thread of the team comes, so it also has to take the other's share."""
+    firsts, functions = [], launch._functions
+    thread_number = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: number)
+    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
+    sweeps = kind(lambda job, table, first, channels, part: firsts.append(first))
+    runtime = team._Runtime(lambda function, job, *_: function(job), team._address(thread_number))
+
+    def watched(specs):
+        core, found = functions(specs)
+        return core, found._replace(sweeps=team._address(sweeps))
+
+    monkeypatch.setattr(launch, "_functions", watched)
+    monkeypatch.setattr(team, "_openmp", lambda: runtime)
+    x, ones = np.zeros((1, 8, 2**15), np.float32), np.ones(8)
+    with bnorm.config(threads=2):
+        bnorm.infer(x, mean=ones, var=ones, backend="native")
+    assert firsts == [[0, 2, 4, 6], [4, 6, 0, 2]][number]
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def total(calls, word):
     return sum(count for name, count in calls.items() if word in name)
 
 
+@pytest.mark.onednn
 def test_objects_are_made_once_and_freed_with_the_plan(calls, random):
     x = noise(random, (8, 16, 4, 4))
     RIG.train(x, dy=x, activation="relu")
@@ -50,6 +51,7 @@ def test_objects_are_made_once_and_freed_with_the_plan(calls, random):
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.onednn
 def test_backward_runs_there_too(random, layout, activation):
     x, dy = noise(random, (8, 32, 9, 9), layout=layout), noise(random, (8, 32, 9, 9), layout=layout)
     arguments = {"activation": activation, "dy": dy}
@@ -60,6 +62,7 @@ def test_backward_runs_there_too(random, layout, activation):
     assert ("ncsp" in decision.kernel) == (layout == "nchw")
 
 
+@pytest.mark.onednn
 def test_pytorchs_thread_count_is_left_alone():
     before = torch.get_num_threads()
     with bnorm.config(threads=before + 3):
@@ -98,6 +101,7 @@ def test_an_old_or_broken_library_is_declined(tmp_path, source, reason):
     assert result.stderr.count("RuntimeWarning: bnorm will not use onednn") == 1
 
 
+@pytest.mark.onednn
 def test_switched_off_it_is_never_loaded():
     code = """
         import bnorm
@@ -107,6 +111,7 @@ def test_switched_off_it_is_never_loaded():
     assert (python(code).stdout, python(code, BNORM_DISABLE="onednn").stdout) == ("True", "False")
 
 
+@pytest.mark.onednn
 def test_eps_below_float32_is_declined():
     assert "1e-60" in bnorm.explain(np.ones((2, 3), "f4"), eps=1e-60).rejected["onednn"][0]
 

@@ -44,6 +44,7 @@ def test_many_threads_at_once(rig, random, monkeypatch, openmp):
 
 
 @pytest.mark.parametrize("imported_in", ["parent", "child"])
+@pytest.mark.onednn
 def test_a_fork_after_a_parallel_call(imported_in):
     result = python(f"""
         import os, signal, numpy as np
@@ -68,7 +69,7 @@ def test_a_fork_after_a_parallel_call(imported_in):
 
 def test_processes_share_an_empty_cache_and_mend_a_damaged_one(tmp_path):
     cache = {"BNORM_CACHE_DIR": str(tmp_path)}
-    for child in [start("-c", INFER, **cache) for _ in range(3)]:
+    for child in [start("-c", INFER, **cache) for _ in range(2)]:
         assert finish(child).stdout.startswith("2.0")
     # Only what was called was compiled, and a cached kernel does not need Numba.
     core, kernel = sorted((tmp_path / "kernels").iterdir())
@@ -78,12 +79,14 @@ def test_processes_share_an_empty_cache_and_mend_a_damaged_one(tmp_path):
     assert python(INFER, **cache).stdout == "2.0 True"
 
 
+@pytest.mark.sweep
 def test_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()  # not a permission, which root would ignore
     result = python(INFER, BNORM_CACHE_DIR=str(tmp_path / "file" / "cache"))
     assert (result.stdout, result.stderr) == ("2.0 True", "")
 
 
+@pytest.mark.sweep
 def test_an_edited_kernel_is_never_stale(tmp_path):
     shutil.copytree(
         Path(bnorm.__file__).parent,

@@ -16,7 +16,8 @@ from bnorm.dispatch import cache, health, miniatures
 on_triton = over([Rig("triton", fixtures=["interpreter"]), CudaRig("triton")])
 COUNTED = [
     "a_training_step",
-    "inference",
+    "a_step_in_channels_last",
+    "a_modules_own_activation",
     "synchronized",
     "a_new_batch_compiles_nothing",
     "the_callers_stream_and_an_unaligned_tensor",
@@ -27,7 +28,8 @@ COUNTED = [
 @pytest.mark.parametrize(
     ("architecture", "scenarios"),
     [
-        (90, COUNTED),
+        (90, ["a_training_step", "inference"]),
+        pytest.param(90, COUNTED, marks=pytest.mark.sweep),
         pytest.param(80, ["other_types_and_activations", "variations"], marks=pytest.mark.sweep),
     ],
 )
@@ -54,6 +56,7 @@ def test_the_widest_vector_that_the_shape_allows(shape, vector):
 @on_triton
 @pytest.mark.parametrize("merges", [True, False])
 @pytest.mark.parametrize("shape", [(9, 2, 3000), (2500, 2, 3), (2, 1, 9001), (3000, 3), (700, 40)])
+@pytest.mark.one_in(2)
 def test_split_reductions(rig, random, monkeypatch, shape, merges):
     monkeypatch.setattr(grids.Grid, "merges", merges)
     cache.clear()

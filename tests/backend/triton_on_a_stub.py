@@ -30,6 +30,7 @@ FREE = re.compile(
     r"aten::(empty.*|new_empty|detach|view.*|as_strided|alias|select|slice|unbind|to|_to_copy|set_"
     r"|flatten|resolve_conj|resolve_neg)"
 )
+USUAL = ["moment_sums", "apply", "gradient_sums", "input_gradient"]
 RELU = ["aten::relu", "aten::clamp_min"]  # One calls the other.
 compiled = []
 
@@ -67,18 +68,25 @@ def block(channels, activation=nn.ReLU, adds=False, kind=bt.BatchNorm2d, **optio
     return bt.fuse(Block(kind(channels, **options), activation(), adds))
 
 
-def a_training_step():
-    usual = ["moment_sums", "apply", "gradient_sums", "input_gradient"]
-    for shape, layout in ((32, 256, 14, 14), torch.contiguous_format), ((32, 256, 56, 56), LAST):
-        for momentum in 0.1, None:
-            plain = Block(bt.BatchNorm2d(256, momentum=momentum), nn.Identity(), False)
-            assert launches(stepper(plain, shape, layout)) == usual
-        assert launches(stepper(block(256), shape, layout)) == usual + RELU
-        assert launches(stepper(bt.BatchNorm2d(256, activation="relu"), shape, layout)) == usual
-        added = launches(stepper(block(256, adds=True), shape, layout))
-        assert added == [*usual, "aten::add", *RELU, "aten::threshold_backward"]
-    assert launches(stepper(block(256, skip_nonfinite=False), shape, layout)) == usual + RELU
+def a_training_step(shape=(32, 256, 14, 14), layout=torch.contiguous_format):
+    for momentum in 0.1, None:
+        plain = Block(bt.BatchNorm2d(256, momentum=momentum), nn.Identity(), False)
+        assert launches(stepper(plain, shape, layout)) == USUAL
+    assert launches(stepper(block(256), shape, layout)) == USUAL + RELU
+    added = launches(stepper(block(256, adds=True), shape, layout))
+    assert added == [*USUAL, "aten::add", *RELU, "aten::threshold_backward"]
+
+
+def a_step_in_channels_last():
+    shape = 32, 256, 56, 56
+    a_training_step(shape, LAST)
+    assert launches(stepper(block(256, skip_nonfinite=False), shape, LAST)) == USUAL + RELU
     assert len(launches(stepper(block(24), (32, 24, 56, 56), LAST))) == 6 + len(RELU)
+
+
+def a_modules_own_activation():
+    for shape, layout in ((32, 256, 14, 14), torch.contiguous_format), ((32, 256, 56, 56), LAST):
+        assert launches(stepper(bt.BatchNorm2d(256, activation="relu"), shape, layout)) == USUAL
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+import torchscript
 import transformers as hf
 from numpy.testing import assert_allclose
 from oracle import BF16
@@ -265,7 +266,7 @@ def exported(path):
         (lambda path: torch.save({"_flat_param": torch.ones(3)} | tensors(), path), "FSDP's flat"),
         (hard_linked, "several hard links"),
         (exported, "torch.export.load"),
-        (lambda path: torch.jit.script(nn.BatchNorm1d(2)).save(path), "torch.jit.load"),
+        (lambda path: torchscript.script(nn.BatchNorm1d(2)).save(path), "torch.jit.load"),
         (lambda path: torch.save(torch_state(), path), "no dense tensor"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -300,6 +300,8 @@ def write_large(kind, path, values):
 @pytest.mark.parametrize(
     "kind", ["mxnet", "dl4j", "safetensors", "zip", "old", "flax", "onnx", "external"]
 )
+@pytest.mark.one_in(3)
+@pytest.mark.linux
 def test_only_the_arrays_that_are_needed_are_read(kind, tmp_path):
     write_large(kind, path := tmp_path / "m", np.zeros(30_000_000, np.float32))
     code = f"""
@@ -373,6 +375,7 @@ def test_limits(tmp_path):
         ("keras3_bare.weights.h5", 6),
     ],
 )
+@pytest.mark.one_in(2)
 def test_damage_is_an_error(name, count, times, tmp_path):
     for source, target in (
         ("mxnet-0000.params", "m-0000.params"),

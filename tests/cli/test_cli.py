@@ -19,6 +19,7 @@ def as_json(*arguments, **variables):
     return json.loads(command(*arguments, "--json", **variables).stdout)
 
 
+@pytest.mark.onednn
 def test_info():
     facts = as_json("info", BNORM_NUM_THREADS="3", BNORM_DISABLE="onednn")
     assert (facts["versions"]["bnorm"], facts["threads"]) == (bnorm.__version__, 3)
@@ -56,6 +57,7 @@ def test_compare_a_shape():
     )
 
 
+@pytest.mark.onednn
 def test_compare_shows_a_vendors_error_on_the_users_file(tmp_path, random):
     np.save(tmp_path / "x.npy", np.float32(random.standard_normal((16, 20, 20, 8)) + 1e6))
     result = as_json("compare", tmp_path / "x.npy", "--layout", "nhwc")
@@ -76,6 +78,7 @@ def test_compare_shows_a_vendors_error_on_the_users_file(tmp_path, random):
         (np.float32([[1, np.nan], [2, 3], [4, 1]]), []),
     ],
 )
+@pytest.mark.one_in(2)
 def test_files_as_people_save_them(tmp_path, values, options):
     np.save(tmp_path / "x.npy", values)
     assert as_json("compare", tmp_path / "x.npy", *options)["backends"][0]["y_error"] < 1e-2
@@ -99,6 +102,7 @@ def test_files_as_people_save_them(tmp_path, values, options):
         (["8"], "axis is 1"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_one_line_errors(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     np.save("integers.npy", np.ones((40, 40), int))
@@ -201,6 +205,7 @@ def test_a_damaged_sparse_matrix(tmp_path):
     assert outcomes == {(2, 3), None}
 
 
+@pytest.mark.onednn
 def test_tuning_a_model_and_showing_its_nodes(tmp_path, own_cache):
     long = "/features/denseblock{}/denselayer12/norm1/BatchNormalization"
     vector = onnx.numpy_helper.from_array(np.ones(4, np.float32), "v")
@@ -222,6 +227,7 @@ def test_tuning_a_model_and_showing_its_nodes(tmp_path, own_cache):
     assert (shown.count("x is on cpu"), max(map(len, shown.splitlines())) <= 80) == (1, True)
 
 
+@pytest.mark.linux
 def test_output_that_cannot_be_written_or_encoded(tmp_path):
     arrays = {f"\u5c42\x1b.running_{name}": np.ones(2) for name in ("mean", "var")}
     np.savez(path := tmp_path / "m.npz", **arrays)

@@ -60,6 +60,7 @@ def ran(fresh, monkeypatch):
         ({"disable": "onednn:forward,onednn:infer"}, {"backend": "onednn"}, "onednn onednn onednn"),
     ],
 )
+@pytest.mark.onednn
 def test_explain_is_what_runs(ran, switches, options, expected):
     dy = X[::-1].copy()
     with bnorm.config(**switches):
@@ -84,6 +85,7 @@ def test_every_reason_is_given_with_its_value():
         assert words in " ".join(str(decision).split())
 
 
+@pytest.mark.onednn
 def test_what_chose_and_what_is_copied():
     assert bnorm.explain(X).chosen_by == "default"
     assert bnorm.explain(X, backend="onednn").chosen_by == "argument"
@@ -124,6 +126,7 @@ def test_nothing_can_serve():
         ({"BNORM_DISABLE": "native", "BNORM_PREFER": ""}, "onednn onednn default"),
     ],
 )
+@pytest.mark.onednn
 def test_variables(variables, expected):
     code = """
         import os, bnorm
@@ -168,6 +171,7 @@ def test_config_checks_at_once(bad):
         bnorm.config(**bad)
 
 
+@pytest.mark.onednn
 def test_a_setting_ends_with_its_block_in_a_thread_that_copied_it():
     """A free-threaded Python gives each new thread such a copy."""
 
@@ -182,6 +186,7 @@ def test_a_setting_ends_with_its_block_in_a_thread_that_copied_it():
     assert [*seen, worker.run(winner)] == ["reference", "onednn", "native"]
 
 
+@pytest.mark.onednn
 def test_config_nests_and_stays_in_its_thread_or_task():
     def winner():
         return bnorm.forward(X)[1].backend
@@ -233,6 +238,7 @@ def fail(error):
         ),
     ],
 )
+@pytest.mark.onednn
 def test_a_broken_back_end_is_dropped_with_one_warning(
     fresh, monkeypatch, name, method, broken, reason
 ):
@@ -250,6 +256,7 @@ def test_a_broken_back_end_is_dropped_with_one_warning(
 
 
 @pytest.mark.parametrize("name", ["native", "onednn"])
+@pytest.mark.onednn
 def test_out_of_memory_is_never_swallowed(fresh, monkeypatch, name):
     with bnorm.config(prefer=name):
         with monkeypatch.context() as patch:
@@ -259,6 +266,7 @@ def test_out_of_memory_is_never_swallowed(fresh, monkeypatch, name):
         assert bnorm.forward(X)[1].backend == name
 
 
+@pytest.mark.onednn
 def test_saved_owns_only_per_channel_data(random):
     x, residual = noise(random, (64, 8, 32, 32)), noise(random, (64, 8, 32, 32))
     for options in {"residual": residual, "backend": "native"}, {"backend": "onednn"}:

@@ -32,6 +32,7 @@ def tune(x=X):
         return bnorm.forward(x)[1].backend
 
 
+@pytest.mark.onednn
 def test_it_is_opt_in_and_measures_once(measurements):
     assert (bnorm.forward(X)[1].backend, measurements, store.path().exists()) == (
         "native",
@@ -78,6 +79,7 @@ def test_a_tuning_holds_only_where_it_was_made(measurements, monkeypatch):
     assert bnorm.explain(X).chosen_by == "default"
 
 
+@pytest.mark.onednn
 def test_a_fast_wrong_back_end_is_rejected(measurements, monkeypatch):
     bnorm.backends()
     onednn = registry.get("onednn")
@@ -107,6 +109,7 @@ def test_the_callers_arrays_are_not_tuned_on(fresh):
         "\udcff",
     ],
 )
+@pytest.mark.onednn
 def test_a_damaged_store_costs_one_warning(measurements, contents):
     store.path().write_text(contents, errors="surrogateescape")
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -118,6 +121,7 @@ def test_a_damaged_store_costs_one_warning(measurements, contents):
 
 @pytest.mark.filterwarnings("ignore:bnorm's tunings")
 @pytest.mark.parametrize("count", FUZZED)
+@pytest.mark.onednn
 def test_any_damage_to_the_store_is_harmless(measurements, monkeypatch, count):
     tune()
     chosen = set()
@@ -130,6 +134,7 @@ def test_any_damage_to_the_store_is_harmless(measurements, monkeypatch, count):
     assert chosen == {"native", "onednn"}
 
 
+@pytest.mark.onednn
 def test_a_store_that_cannot_be_written(measurements, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setattr(store, "path", lambda: tmp_path / "file" / "tunings.json")
@@ -159,6 +164,7 @@ for n in range(25):
     assert len(json.loads((tmp_path / "tunings-v1.json").read_text())["tunings"]) == 100
 
 
+@pytest.mark.onednn
 def test_a_later_process_measures_nothing(own_cache):
     assert "wins" in command("tune", "8x16x4x4", "--op", "train", **own_cache).stdout
     code = """

@@ -5,6 +5,8 @@ import pytest
 
 from bnorm.host import files
 
+pytestmark = pytest.mark.linux
+
 
 def test_trusted_files_under_a_umask_of_0(tmp_path):
     path, before = tmp_path / "cache/kernels/code.bin", os.umask(0)

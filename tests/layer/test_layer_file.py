@@ -97,6 +97,7 @@ def test_files_that_ask_for_much_memory(tmp_path):
         bnorm.BatchNorm.load(path)
 
 
+@pytest.mark.linux
 def test_saving_follows_a_link_and_keeps_the_mode(tmp_path):
     target, other = tmp_path / "target.npz", tmp_path / "other.npz"
     bnorm.BatchNorm(20).save(target)

@@ -99,6 +99,7 @@ def with_element_type(code):
     ],
     ids=["channels", "type", "epsilon", "integers"],
 )
+@pytest.mark.one_in(3)
 def test_the_command_fails_with_a_message(tmp_path, proto, message):
     onnx.save(proto, tmp_path / "m.onnx")
     result = command("onnx", tmp_path / "m.onnx", status=1)

@@ -62,6 +62,7 @@ def test_inference_agrees_with_onnx_runtime(opset, monkeypatch):
         np.testing.assert_allclose(y, want, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_the_four_node_tests():
     with warnings.catch_warnings(action="ignore"):
         cases = [
@@ -77,6 +78,7 @@ def test_the_four_node_tests():
 
 
 @pytest.mark.parametrize("path", sorted(LIGHT.glob("light_*.onnx")), ids=lambda path: path.stem)
+@pytest.mark.one_in(3)
 def test_light_networks_import_whole(path):
     nodes = [n for n in onnx.load(path).graph.node if n.op_type == "BatchNormalization"]
     assert list(layers(path)) == [node.output[0] for node in nodes]

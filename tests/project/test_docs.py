@@ -39,7 +39,12 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.onednn] * (page.stem == "backends"))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
 )
 def test_python_examples(page, folder, capsys):
     """A page's blocks run in order. A comment after `print` is what it prints."""

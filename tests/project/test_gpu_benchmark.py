@@ -4,6 +4,7 @@ import importlib
 import time
 from types import SimpleNamespace
 
+import pytest
 from support import DATA, finish, python, start
 from torch import nn
 
@@ -12,12 +13,14 @@ import bnorm.torch
 SCRIPT = DATA.parents[1] / "benchmarks/gpu.py"
 
 
+@pytest.mark.sweep
 def test_without_a_card():
     for flags in ["--check"], []:
         result = finish(start(SCRIPT, *flags, CUDA_VISIBLE_DEVICES=""), status=1)
         assert result.stderr == "PyTorch finds no CUDA device"
 
 
+@pytest.mark.sweep
 def test_a_failing_case_or_side_does_not_hide_the_others(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPT.parent)
     gpu = importlib.import_module("gpu")

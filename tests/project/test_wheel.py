@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from support import DATA
@@ -33,13 +34,14 @@ def run(*arguments, cwd):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_outside_the_checkout(tmp_path, source):
-    target = f"git+file://{ROOT}"
+    target = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
         (target,) = tmp_path.glob("*-py3-none-any.whl")
         assert "bnorm/py.typed" in zipfile.ZipFile(target).namelist()
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/bnorm"
+    scripts = tmp_path / "env" / Path(sys.executable).parent.name
+    python, command = scripts / "python", scripts / "bnorm"
     subprocess.run([python, "-m", "pip", "install", "--quiet", target], check=True)
 
     result = run(python, "-W", "error", "-c", USE, cwd=tmp_path)

@@ -1,4 +1,5 @@
 import copy
+import gc
 import random
 import tracemalloc
 
@@ -164,13 +165,20 @@ def test_nothing_is_changed(training):
 
 
 def test_memory_does_not_grow_with_the_batches():
-    model, peaks = settled(mlp(), data()), []
-    for count in 10, 10, 100:
-        tracemalloc.start()
-        bt.diagnose(model, (torch.randn(16, 8) for _ in range(count)))
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < 2 * peaks[1]
+    model, held = settled(mlp(), data()), []
+
+    def batches():
+        for count in range(61):
+            if count in (10, 60):
+                gc.collect()  # This also empties Python's free lists, which would count as growth.
+                held.append(tracemalloc.get_traced_memory()[0])
+            yield torch.randn(16, 8)
+
+    bt.diagnose(model, [torch.randn(16, 8)] * 2)
+    tracemalloc.start()
+    bt.diagnose(model, batches())
+    tracemalloc.stop()
+    assert held[1] - held[0] < 50 * 1000
 
 
 def test_a_last_batch_of_one_sample():

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import Block, fusions, same
+from twins import ON_TRITON, Block, fusions, same
 
 import bnorm
 import bnorm.torch as bt
@@ -24,7 +24,7 @@ from bnorm.torch.ops import contest
 LAST = torch.channels_last
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=ON_TRITON)
 def device(request):
     if request.param == "cpu":
         request.getfixturevalue("interpreter")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torchscript
 from torch import fx, nn
 from torch.ao import quantization
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -114,7 +115,7 @@ def test_no_tool_takes_a_reverted_layer_for_pytorchs():
     same(fx.symbolic_trace(model)(X), model(X))
     for tool in (
         lambda: quantization.fuse_modules(model, ["0", "1"]),
-        lambda: torch.jit.script(model),
+        lambda: torchscript.script(model),
     ):
         with pytest.raises(bnorm.Error, match="would drop the activation"):
             tool()
@@ -142,6 +143,7 @@ def test_an_fsdp_unit(one_process):
         bt.fold(nn.Sequential(nn.Conv2d(4, 4, 1), layer).eval(), X)
 
 
+@pytest.mark.recent_torch
 def test_recalibrating_distributed_tensors(one_process):
     from torch.distributed.tensor import distribute_module, distribute_tensor
 

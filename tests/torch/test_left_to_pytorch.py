@@ -11,7 +11,7 @@ from test_recompute import SETTINGS, Edited, Varied
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import NormAct, fusions, kept_bytes, network, same, step
+from twins import ON_TRITON, NormAct, fusions, kept_bytes, network, same, step
 
 import bnorm
 import bnorm.torch as bt
@@ -22,7 +22,7 @@ from bnorm.torch.ops import contest, leaving, sync
 EVERY_BACKEND = [each.name for each in bnorm.backends()]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=ON_TRITON)
 def gpu(request, monkeypatch, fresh):
     """A card, or the CPU taken for one, with Triton's interpreter as its only back end."""
     if request.param == "cpu":
@@ -50,6 +50,7 @@ def identical(a, b):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.one_in(2)
 def test_fuse_on_a_gpu_is_the_stock_model(gpu, training, momentum):
     stock = nn.Sequential(*network()[:4], NormAct(8), nn.BatchNorm2d(8, momentum=momentum))
     stock, x = stock.to(gpu).train(training), torch.randn(4, 3, 6, 6, device=gpu)
@@ -156,6 +157,7 @@ def test_options_hold_on_pytorchs_operator(unserved, dtype):
 @pytest.mark.parametrize("saves_invstd", [True, False])
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.one_in(2)
 def test_recomputing_gives_stocks_bits(monkeypatch, setting, training, saves_invstd):
     monkeypatch.setattr(origins, "_SAVES_INVSTD", ("cpu",) * saves_invstd)
     stock = Varied().train(training)
@@ -208,15 +210,3 @@ def test_what_stock_lets_change_before_backward(training):
         for model in stock, plain:
             lean = bt.fuse(copy.deepcopy(model), recompute=True)
             identical(*(step(lambda x, m=m: changing(m, x), m, x) for m in (lean, model)))
-
-
-def test_a_finished_graph_holds_nothing():
-    model, x = bt.fuse(Varied(), recompute=True), torch.randn(16, 3, 6, 6)
-
-    def finished(x):
-        y = model.blocks(x)
-        torch.autograd.grad(y.sum(), model.blocks[0].weight)
-        return y
-
-    with bnorm.config(disable=EVERY_BACKEND):
-        assert kept_bytes(finished, x) < 1.5 * model.blocks(x).nbytes

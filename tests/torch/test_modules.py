@@ -36,7 +36,7 @@ CPU_BACKENDS = ["native", "onednn", "reference"]
         {"momentum": None},
         {"momentum": 0.7, "eps": 0.1},
         {"affine": False},
-        {"bias": False},
+        pytest.param({"bias": False}, marks=pytest.mark.recent_torch),
         {"track_running_stats": False},
     ],
     ids=str,
@@ -259,6 +259,18 @@ def test_compile(training, backend):
         got, want = step(compiled, other, x, x.cos()), step(module, module, x, x.cos())
         same(got, want)
         assert got[0].stride() == want[0].stride()
+
+
+@pytest.mark.parametrize("backend", COMPILERS)
+@pytest.mark.parametrize("training", [True, False])
+def test_compiled_vectors_may_be_views(training, backend):
+    stock, module = (each.train(training) for each in twins())
+    for name, vector in module.state_dict(keep_vars=True).items():
+        if vector.dim():
+            vector.data = (torch.rand(5, 3) + 0.5)[1:, 2]
+            getattr(stock, name).data.copy_(vector)
+    compiled, x = torch.compile(module, fullgraph=True, backend=backend), torch.randn(5, 4, 3, 6)
+    same(step(compiled, module, x), step(stock, stock, x))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -10,7 +10,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from twins import Block, NormAct, kept_bytes, network, step
 
+import bnorm
 import bnorm.torch as bt
+from bnorm.backend import registry
+from bnorm.torch import routes
 
 
 class Varied(nn.Module):
@@ -70,7 +73,8 @@ def test_it_works_whichever_part_is_called():
     assert kept_bytes(recomputing.net.blocks, x) < 0.6 * kept_bytes(plain.net.blocks, x)
 
 
-def test_results_that_outlive_their_backward_hold_nothing_else():
+@pytest.mark.parametrize("disabled", [(), registry.ORDER], ids=["kernels", "operator"])
+def test_results_that_outlive_their_backward_hold_nothing_else(disabled):
     model, x = bt.fuse(Varied(), recompute=True), torch.randn(16, 3, 6, 6)
 
     def finished(x):
@@ -78,7 +82,15 @@ def test_results_that_outlive_their_backward_hold_nothing_else():
         torch.autograd.grad(y.sum(), model.blocks[0].weight)
         return y
 
-    assert kept_bytes(finished, x) < 1.5 * model.blocks(x).nbytes
+    with bnorm.config(disable=disabled):
+        assert kept_bytes(finished, x) < 1.5 * model.blocks(x).nbytes
+
+
+def test_a_steady_step_is_prepared_once(monkeypatch):
+    model, x = bt.fuse(network(), recompute=True), torch.randn(4, 3, 8, 8)
+    first = step(model, model, x)
+    monkeypatch.delattr(routes, "normalize")
+    assert_close(step(model, model, x)[0], first[0], rtol=0, atol=0)
 
 
 def test_a_users_own_hooks_still_see_what_is_saved():

@@ -25,7 +25,13 @@ def compiled(function):
     return torch.compile(function, backend="aot_eager")
 
 
-@pytest.mark.parametrize("way", ["native", "reference", "triton", "compiled", "mask", "function"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        *("native", "reference", "compiled", "mask", "function"),
+        pytest.param("triton", marks=pytest.mark.linux),
+    ],
+)
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan, 3e38])
 def test_an_update_that_is_not_finite_is_left_out(way, bad, request):
     layer, good = bt.BatchNorm1d(40), torch.tensor([[9.0], [11.0]]).repeat(1, 40)

@@ -1,5 +1,7 @@
 """SyncBatchNorm in real processes on loopback."""
 
+import sys
+
 import pytest
 import torch
 from support import DATA, finish, start
@@ -27,14 +29,14 @@ SCENARIOS = [
     "without_kernels",
     "left_to_pytorch_on_a_gpu",
 ]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
 @pytest.mark.parametrize(
     ("device", "scenarios"),
     [
         ("cpu", SCENARIOS),
-        ("cpu", ["on_triton"]),
+        pytest.param("cpu", ["on_triton"], marks=[pytest.mark.sweep, pytest.mark.linux]),
         pytest.param("cuda", [*SCENARIOS, "on_triton"], marks=pytest.mark.gpu),
     ],
     ids=["cpu", "interpreted", "cuda"],

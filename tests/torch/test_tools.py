@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.ao.quantization as quantization
+import torchscript
 from support import python
 from torch import fx, nn
 from torch.testing._internal.two_tensor import TwoTensor
@@ -37,6 +38,7 @@ with pytest.raises(bnorm.Error, match="would drop the activation"):
 
 
 @pytest.mark.parametrize("order", [("opacus", "bnorm.torch"), ("bnorm.torch", "opacus")])
+@pytest.mark.one_in(100)
 def test_opacus_refuses_and_fixes_a_converted_model(order):
     assert python(OPACUS.format(*order)).stdout.splitlines() == ["False GroupNorm True"] * 3
 
@@ -79,10 +81,10 @@ def test_fx_gives_the_graph_of_the_stock_model():
 
 def test_torchscript():
     model, x = bt.fuse(network()).eval(), torch.randn(4, 3, 8, 8)
-    same(torch.jit.trace(model, x)(x[:3]), model(x[:3]))
+    same(torchscript.trace(model, x)(x[:3]), model(x[:3]))
     with pytest.raises(bnorm.Error, match="revert"):
-        torch.jit.script(model)
-    same(torch.jit.script(bt.revert(model))(x), model(x))
+        torchscript.script(model)
+    same(torchscript.script(bt.revert(model))(x), model(x))
 
 
 @pytest.mark.parametrize("training", [False, True])

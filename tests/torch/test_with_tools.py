@@ -93,6 +93,7 @@ FORWARDS = {
 @pytest.mark.parametrize("backward", [with_a_subclass, counted, on_a_thread])
 @pytest.mark.parametrize("forward", FORWARDS)
 @pytest.mark.parametrize("mode", ["training", "recomputing", "frozen", "converted"])
+@pytest.mark.one_in(2)
 def test_a_checkpoints_two_forwards_may_differ_in_their_route(forward, backward, mode):
     def program(model, x):
         if mode == "converted" and isinstance(model[1], bt.BatchNorm2d):

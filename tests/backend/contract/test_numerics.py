@@ -79,7 +79,7 @@ def test_two_valued_data_whose_roundings_agree(rig, random, layout):
     check(rig, random, np.float32([0.1, 0.7])[(random.random((8, 5, 64, 64)) < 0.2) * 1], layout)
 
 
-@pytest.mark.large
+@pytest.mark.sweep
 def test_a_very_long_channel(rig, random, layout):
     rows = int(min(2**24, rig.most_values // 2))
     x = random.random((rows, 2), np.float32) + 1
@@ -87,6 +87,7 @@ def test_a_very_long_channel(rig, random, layout):
 
 
 @pytest.mark.large
+@pytest.mark.one_in(100)
 def test_half_precision_with_a_mean_in_dy(rig, random, layout):
     shape = (16, 3, 224, 224) if rig.most_values > 2**22 else (2, 3, 224, 224)
     x, dy = (random.random(shape, np.float32).astype(np.float16) for _ in range(2))

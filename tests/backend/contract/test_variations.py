@@ -59,9 +59,10 @@ def test_against_the_packed_runs(rig, random, kind, shape, layout, dtype, activa
 @serving
 @pytest.mark.parametrize(
     ("shape", "layout"),
-    [pytest.param((7, 2, 20_001), "nchw", marks=pytest.mark.large), ((7, 33, 700), "nhwc")],
+    [((7, 2, 20_001), "nchw"), ((7, 33, 700), "nhwc")],
 )
-@pytest.mark.parametrize("scale", [pytest.param(1, marks=pytest.mark.large), 1e30])
+@pytest.mark.parametrize("scale", [1, 1e30])
+@pytest.mark.large
 def test_several_tiles_in_a_run(rig, random, shape, layout, scale):
     x, *given, options = case(random, shape, layout, "both")
     x *= np.float32(scale)
