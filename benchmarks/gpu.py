@@ -44,7 +44,8 @@ def cases(is_small: bool = False) -> list[Case]:
     shapes = [(4, 16, 8, 8)] if is_small else SHAPES
     layers = [
         {"shape": shape, "dtype": dtype, "layout": layout, "fused": fused}
-        | {"sides": ["Triton", "copy"] if fused else ["Triton", "copy", "cuDNN"]}
+        # bnorm's cuDNN back end has neither activations nor bfloat16.
+        | {"sides": ["Triton", "copy"] + ["cuDNN"] * (not fused and dtype != "bfloat16")}
         for shape, dtype, layout, fused in itertools.product(shapes, DTYPES, LAYOUTS, (False, True))
     ]
     compiled = [

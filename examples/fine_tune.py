@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 import bnorm
 import bnorm.torch
 
-NAME, STEPS, BATCH, HELD_OUT = "microsoft/resnet-50", 36, 16, 256
+NAME, STEPS, BATCH, HELD_OUT = "microsoft/resnet-50", 24, 32, 256
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler, which `compare` uses
 hf.logging.set_verbosity_error()
@@ -46,7 +46,7 @@ def accuracy() -> float:
 model = bnorm.torch.fuse(model.train())
 # The classifier starts from nothing, so it learns faster than the layers before it.
 body, head = model.resnet.parameters(), model.classifier.parameters()
-optimizer = torch.optim.AdamW([{"params": body}, {"params": head, "lr": 1e-2}], 1e-3, fused=True)
+optimizer = torch.optim.AdamW([{"params": body}, {"params": head, "lr": 1e-2}], 3e-3, fused=True)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 print(f"Before: {accuracy():.0%} of {HELD_OUT} held-out digits are right.")
 for step, rows in enumerate(batches, 1):
@@ -55,7 +55,7 @@ for step, rows in enumerate(batches, 1):
     loss.backward()
     optimizer.step()
     schedule.step()
-    if step == 1 or step % 6 == 0:
+    if step == 1 or step % 4 == 0:
         print(f"step {step:2}  loss {loss.item():.2f}", flush=True)
 # After so few steps, the running statistics still lag behind the weights.
 bnorm.torch.recalibrate(model, [batch(rows) for rows in batches[-8:]])
