@@ -9,6 +9,8 @@ MODELS ?= build/models-venv
 # cuda-pathfinder loads cuBLAS before cuDNN, which depends on it.
 CUDNN := nvidia-cudnn-cu13==9.29.0.40 nvidia-cublas==13.11.0.59
 NVIDIA := $(CURDIR)/build/cudnn/nvidia
+# The tests start some hundred processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test demo-torch test-sweep test-models test-wheel test-cudnn test-huge test-gpu bench
 
@@ -35,10 +37,10 @@ test-models: $(VENV)/.dev $(MODELS)/.ready
 	$(MODELS)/bin/pytest --noconftest -s tests/torch/sick_models.py
 
 test-wheel: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m wheel
+	$(BIN)/pytest -m wheel tests/project/test_wheel.py
 
 test-cudnn: $(VENV)/.dev build/cudnn/nvidia/cu13
-	CUDNN_PATH=$(NVIDIA)/cudnn CUDA_HOME=$(NVIDIA)/cu13 $(BIN)/pytest -m cudnn
+	CUDNN_PATH=$(NVIDIA)/cudnn CUDA_HOME=$(NVIDIA)/cu13 $(BIN)/pytest -m cudnn tests/backend/test_cudnn_wheel.py
 
 test-huge: $(VENV)/.dev
 	$(BIN)/pytest -m huge
@@ -70,7 +72,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(PIP) --editable '.[test]' '$(TORCH)'
-	touch $@
+	touch $(VENV)/.demo $@
 
 $(MODELS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(MODELS)

@@ -32,22 +32,22 @@ def run(*arguments, cwd):
     )
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_outside_the_checkout(tmp_path, source):
-    target = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
-        (target,) = tmp_path.glob("*-py3-none-any.whl")
-        assert "bnorm/py.typed" in zipfile.ZipFile(target).namelist()
+def test_it_runs_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    assert "bnorm/py.typed" in zipfile.ZipFile(wheel).namelist()
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     scripts = tmp_path / "env" / Path(sys.executable).parent.name
     python, command = scripts / "python", scripts / "bnorm"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", target], check=True)
+    pip = python, "-m", "pip", "--quiet"
 
-    result = run(python, "-W", "error", "-c", USE, cwd=tmp_path)
-    assert (result.stdout, result.stderr) == ("native [ 7.5 11.5 15.5] (2, 3, 4) False\n", "")
-    assert "oneDNN is not installed" in run(command, "info", cwd=tmp_path).stdout
-    assert run(command, "onnx", "m.onnx", cwd=tmp_path).stderr.endswith(
-        "install bnorm's onnx extra\n"
-    )
-    assert "torch extra" in run(python, "-c", "import bnorm.torch", cwd=tmp_path).stderr
+    for target in wheel, f"git+{ROOT.as_uri()}":
+        subprocess.run([*pip, "install", target], check=True)
+        result = run(python, "-W", "error", "-c", USE, cwd=tmp_path)
+        assert (result.stdout, result.stderr) == ("native [ 7.5 11.5 15.5] (2, 3, 4) False\n", "")
+        assert "oneDNN is not installed" in run(command, "info", "--json", cwd=tmp_path).stdout
+        assert run(command, "onnx", "m.onnx", cwd=tmp_path).stderr.endswith(
+            "install bnorm's onnx extra\n"
+        )
+        assert "torch extra" in run(python, "-c", "import bnorm.torch", cwd=tmp_path).stderr
+        subprocess.run([*pip, "uninstall", "--yes", "bnorm"], check=True)
