@@ -100,8 +100,10 @@ def pytest_runtest_setup(item):
         pytest.fail("the tests that need a GPU run with --gpu, and the others without", False)
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
     """Each full collection would otherwise go through all of PyTorch, for half a second."""
+    gc.collect()
     gc.freeze()
 
 

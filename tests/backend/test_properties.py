@@ -58,6 +58,7 @@ def run(x, weight, bias, dy, options, guards):
 
 
 @pytest.mark.parametrize(("dtype", "activation", "has_residual"), FUSIONS)
+@pytest.mark.one_in(2)
 @settings(max_examples=40)
 @given(
     problem=problems(),

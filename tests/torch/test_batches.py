@@ -5,8 +5,6 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.common_modules import module_db
 from twins import same, step
 
 import bnorm
@@ -45,15 +43,19 @@ def test_buffers_too_coarse_for_their_momentum(dtype, momentum, warns):
     assert (module.running_mean.item() == pytest.approx(10, rel=0.04)) != warns
 
 
-(OPERATOR,) = (
-    op for op in op_db if op.name == "nn.functional.batch_norm" and not op.variant_test_name
-)
+def pytorchs_operator():
+    """The import takes seconds, which only the process that runs these tests should spend."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    name = "nn.functional.batch_norm"
+    (operator,) = (op for op in op_db if op.name == name and not op.variant_test_name)
+    return operator
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("dense", [True, False])
 def test_pytorchs_samples(dtype, dense):
-    samples = list(OPERATOR.sample_inputs("cpu", dtype, requires_grad=True))
+    samples = list(pytorchs_operator().sample_inputs("cpu", dtype, requires_grad=True))
     assert len(samples) > 8
     for sample in samples if dense else [each.noncontiguous() for each in samples]:
         results = []
@@ -79,6 +81,8 @@ def test_pytorchs_samples(dtype, dense):
 @pytest.mark.parametrize("kind", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
 @pytest.mark.parametrize("training", [True, False])
 def test_pytorchs_module_samples(kind, training):
+    from torch.testing._internal.common_modules import module_db
+
     (info,) = (each for each in module_db if each.module_cls is getattr(torch.nn, kind))
     samples = info.module_inputs_func(info, "cpu", torch.float32, False, training)
     assert len(samples) > 5

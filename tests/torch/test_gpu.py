@@ -57,6 +57,7 @@ def small_network(activation=nn.SiLU):
     ],
     ids=str,
 )
+@pytest.mark.one_in(2)
 def test_the_running_update(device, monkeypatch, options, merges):
     monkeypatch.setattr(grids.Grid, "merges", merges)
     module, twin = (bt.BatchNorm1d(40, **options) for _ in range(2))

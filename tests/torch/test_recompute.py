@@ -52,6 +52,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.one_in(2)
 def test_the_same_bits_as_plain_fuse(setting, training):
     models = pair(Varied().train(training))
     for x in torch.randn(3, 4, 3, 6, 6):

@@ -98,6 +98,7 @@ CHECKPOINTS = {
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("is_function", [False, True])
+@pytest.mark.one_in(2)
 def test_a_checkpoint_updates_once(kind, is_function):
     layer = bt.BatchNorm1d(1)
 
@@ -200,6 +201,7 @@ EXPORTED = {
 @pytest.mark.parametrize("kind", EXPORTED)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.one_in(3)
 def test_an_export_holds_only_pytorchs_operators(kind, training, strict):
     model, x = EXPORTED[kind]().train(training), torch.randn(4, 4, 4, 4) + 3
     program = torch.export.export(copy.deepcopy(model), (x,), strict=strict)

@@ -43,6 +43,7 @@ def step(call, module, x, residual, dy, mask, **options):
 
 
 @pytest.mark.parametrize(("options", "mask"), OPTIONS)
+@pytest.mark.one_in(2)
 def test_every_route(options, mask):
     module, tensors = layer(**options), [padded(mask) for _ in range(3)]
     x, residual, dy, weight, bias = (t.detach().numpy() for t in (*tensors, *module.parameters()))

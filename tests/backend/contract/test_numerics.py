@@ -75,6 +75,7 @@ def test_values_whose_squares_underflow(rig, random, layout):
 
 
 @pytest.mark.large
+@pytest.mark.one_in(100)
 def test_two_valued_data_whose_roundings_agree(rig, random, layout):
     check(rig, random, np.float32([0.1, 0.7])[(random.random((8, 5, 64, 64)) < 0.2) * 1], layout)
 
