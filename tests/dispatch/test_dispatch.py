@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import gc
+import itertools
 import logging
 import threading
 import tracemalloc
@@ -292,15 +293,15 @@ def test_ten_thousand_shapes_compile_nothing_and_keep_memory_flat(fresh, monkeyp
     bnorm.forward(X)
     monkeypatch.setattr(building, "_compile", fail(AssertionError("compiled")))
     room, sizes = np.ones(200_000, np.float32), []
-    # Plans for large outputs hold more objects, so both counts follow the same shapes.
-    for n in [*range(10_000), *range(3_000)]:
-        shape = (n % 10 + 1, n // 10 % 10 + 1, n // 100 * 4 + 1)
+    # What a cache holds depends on the sizes, so both counts follow new shapes of like sizes.
+    for odd, n in itertools.product((1, 3), range(5_000)):
+        shape = (n % 10 + 1, n // 10 % 10 + 1, n // 100 * 16 + odd)
         bnorm.forward(room[: np.prod(shape)].reshape(shape), backend="native")
         if n % 100 == 0:
             hits = bnorm.cache_info().hits
             bnorm.forward(X)
             assert bnorm.cache_info().hits == hits + 1  # a plan in use is not the one to go
-        if n == 2_999:
+        if n == 4_999:
             gc.collect()
             sizes.append(len(gc.get_objects()))
     assert bnorm.cache_info().entries == cache.CAPACITY
