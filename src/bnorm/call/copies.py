@@ -52,10 +52,8 @@ def _closer(call: Call, slot: Slot | None) -> Callable[[Array, Array], Array]:
     """Return a function from the caller's output and the kernel's to the result."""
     if slot is None or (slot.given is None and slot.reason_to_copy is None):
         return lambda given, written: written
-    library, must_copy = (
-        slot.given.library if slot.given else call.library,
-        slot.reason_to_copy is not None,
-    )
+    library = slot.given.library if slot.given else call.library
+    must_copy = slot.reason_to_copy is not None
     allocate = library.allocator(slot.result, call.problem.device) if slot.result else None
 
     def close(given: Array, written: Array) -> Array:
@@ -67,6 +65,10 @@ def _closer(call: Call, slot: Slot | None) -> Callable[[Array, Array], Array]:
         return result
 
     return close
+
+
+def _converted(conversions: Sequence[Conversion | None], given: Sequence[Array]) -> list[Array]:
+    return [convert(a) if convert else a for convert, a in zip(conversions, given, strict=True)]
 
 
 class Copies:
@@ -92,16 +94,7 @@ class Copies:
                 slot.given.library.require_memory(array, slot.name)
         if self._has_out:
             overlap.check_outputs(self._call, inputs, outputs)
-        return (
-            [
-                convert(a) if convert else a
-                for convert, a in zip(self._readers, inputs, strict=True)
-            ],
-            [
-                convert(a) if convert else a
-                for convert, a in zip(self._openers, outputs, strict=True)
-            ],
-        )
+        return _converted(self._readers, inputs), _converted(self._openers, outputs)
 
     def leave(self, outputs: Sequence[Array], written: Sequence[Array]) -> list[Array]:
         return [close(*pair) for close, *pair in zip(self._closers, outputs, written, strict=True)]

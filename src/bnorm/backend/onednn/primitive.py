@@ -20,9 +20,8 @@ def _flags(problem: Problem) -> int:
 
 
 def _tensor(dnnl: api.Binding, problem: Problem) -> api.Handle:
-    # The rank stays low, since oneDNN accepts rank 6 and gets it wrong.
-    # Channels-last goes as (N, C),
-    # since (N, C, 1, 1) would read as channels-first and miss the vector kernels.
+    # The rank stays low, since oneDNN accepts rank 6 and gets it wrong. Channels-last goes as
+    # (N, C), since (N, C, 1, 1) would read as channels-first and miss the vector kernels.
     outer, channels, inner = problem.shape
     if inner == 1:
         return dnnl.describe((outer, channels), (channels, 1), problem.dtype)
