@@ -69,7 +69,7 @@ def test_a_fork_after_a_parallel_call(imported_in):
 
 def test_processes_share_an_empty_cache_and_mend_a_damaged_one(tmp_path):
     cache = {"BNORM_CACHE_DIR": str(tmp_path)}
-    for child in [start("-c", INFER, **cache) for _ in range(2)]:
+    for child in [start("-c", INFER, **cache) for _ in range(3)]:
         assert finish(child).stdout.startswith("2.0")
     # Only what was called was compiled, and a cached kernel does not need Numba.
     core, kernel = sorted((tmp_path / "kernels").iterdir())

@@ -338,7 +338,7 @@ def check_all(seeds, dtype):
 
 
 def test_random_programs():
-    check_all(range(120), torch.float32)
+    check_all(range(200), torch.float32)
 
 
 @pytest.mark.sweep

@@ -127,7 +127,7 @@ def unobserved() -> Iterator[None]:
     """Hide bnorm's own work from every transform, dispatch mode and subclass."""
     with (
         torch._C._DisableFuncTorch(),
-        _python_dispatch._disable_current_modes() if dispatch_modes() else contextlib.nullcontext(),
+        _python_dispatch._disable_current_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         without_subclasses(),

@@ -80,7 +80,8 @@ def test_two_valued_data_whose_roundings_agree(rig, random, layout):
     check(rig, random, np.float32([0.1, 0.7])[(random.random((8, 5, 64, 64)) < 0.2) * 1], layout)
 
 
-@pytest.mark.sweep
+@pytest.mark.large
+@pytest.mark.one_in(100)
 def test_a_very_long_channel(rig, random, layout):
     rows = int(min(2**24, rig.most_values // 2))
     x = random.random((rows, 2), np.float32) + 1

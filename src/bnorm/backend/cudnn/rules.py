@@ -10,7 +10,7 @@ from bnorm.definition.problem import Problem
 # Past these, cuDNN has answered NOT_SUPPORTED to PyTorch's and Paddle's users.
 _MOST_BATCH_TRAINING, _MOST_BATCH_INFERENCE = 880_801, 65_535
 _MOST_VALUES = 2**31 - 2
-# From this batch size on, PaddlePaddle stops using the per-activation mode too.
+# From this batch size on, PaddlePaddle stops using cuDNN.
 _MOST_BATCH_PER_ACTIVATION = 10_240
 
 

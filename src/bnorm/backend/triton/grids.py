@@ -19,7 +19,7 @@ _TILE, _MOST_VECTORS = 4096, 1024
 _TILE_OF_COLUMNS = 2048
 # These are 64 bytes of a half type, which is what the memory moves at once.
 _WIDEST_COLUMNS = 32
-_LEAST_TILES = 2  # With fewer, a program would spend most of its time on its final sums.
+_LEAST_TILES = 2  # A program takes at least so many, to repay the cost of its sums.
 # A float32 sum of so many terms is within 2^-17 even if every rounding agrees.
 _MOST_TILES = 256
 # Up to so many sums, each program of the second pass adds them itself, which saves a launch.

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from bnorm import settings
+from bnorm.arrays import reuse
 from bnorm.errors import BadValueError
 from bnorm.host.timing import interleaved_medians
 from bnorm.torch import conversion, internals, randomness
@@ -82,7 +82,7 @@ def _peak(step: Callable[[], object]) -> int:
     """Return the most bytes of tensors that the step has at once, beyond those it starts with."""
     # The profiler sees no allocation where a buffer is reused.
     with (
-        settings.config(reuse_mb=0),
+        reuse.suspended(),
         torch.autograd.profiler.profile(profile_memory=True) as profile,
     ):
         step()
