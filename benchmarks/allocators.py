@@ -36,7 +36,7 @@ def in_child(group: str, **variables: str) -> list[dict[str, float]]:
 
 def main() -> None:
     for name in SHOWN:
-        title, cases = GROUPS[name]
+        title, cases, _ = GROUPS[name]
         usual, huge = in_child(name), in_child(name, THP_MEM_ALLOC_ENABLE="1")
         columns = [
             [each["PyTorch"] / each[ours] for each in run]
