@@ -60,7 +60,8 @@ def models(source: str, target: str) -> None:
         shares = [
             results["memory"][name][side] / results["memory"][name]["stock"] for name in names
         ]
-        speed.bar_label(speed.barh(rows, gains, 0.38, color=colour, label=label), fmt=" {:.2f}x")
+        bars = speed.barh(rows, gains, 0.38, color=colour, label=label)
+        speed.bar_label(bars, fmt="{:.2f}x", padding=4, bbox={"color": "white", "pad": 0})
         memory.bar_label(memory.barh(rows, shares, 0.38, color=colour), fmt=" {:.0%}")
     speed.set_yticks(range(len(names)), names)
     speed.invert_yaxis()
