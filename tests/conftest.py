@@ -115,7 +115,7 @@ def pytest_sessionfinish():
 def interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     # The known-answer check of each kernel is slow here, and `test_triton` has it.
-    monkeypatch.setattr(triton.BACKEND, "miniature", lambda problem: None)
+    monkeypatch.setattr(triton.BACKEND, "self_test", lambda problem: None)
     cache.clear()
     yield
     cache.clear()

@@ -52,7 +52,7 @@ def install(architecture=90):
     triton.runtime.driver.set_active(stub)
     backend.Triton.support = backend.BACKEND.support._replace(devices=("cuda", "cpu"))
     # The kernels give no answers here. The second name is for older checkouts, in benchmarks.
-    backend.Triton.miniature, backend.Triton.needs_check = lambda self, problem: None, False
+    backend.Triton.self_test, backend.Triton.needs_check = lambda self, problem: None, False
     # As on a GPU, the statistics are tensors, and whatever is done to them is a tensor operation.
     TORCH.block = lambda rows, channels, device: torch.empty(rows, channels, dtype=torch.float64)
     TORCH.flat = lambda array: array.detach().as_strided((array.numel(),), (1,))

@@ -11,13 +11,13 @@ from bnorm.arrays.changes import has_changed, stamp
 from bnorm.call import run
 from bnorm.call import step as steps
 from bnorm.call.check import gradient_names, refuse_gradients
-from bnorm.definition import statistics, variations
+from bnorm.definition import batching, statistics
 from bnorm.definition.activations import Spelled
 from bnorm.definition.layout import Axis
-from bnorm.definition.operands import Grads, Inputs, Options, Wanted
+from bnorm.definition.operands import GradientMask, Grads, Inputs, Options
 from bnorm.errors import BadTypeError, InputChangedError
 
-_EVERYTHING = Wanted()
+_EVERYTHING = GradientMask()
 
 
 class Saved:
@@ -26,19 +26,21 @@ class Saved:
     It refers to x, and to the residual if there was an activation, so leave those unchanged.
     """
 
-    __slots__ = ("_call", "_residual", "_stamps", "_step", "_tape", "_x")
+    __slots__ = ("_call", "_context", "_residual", "_stamps", "_step", "_x")
 
     def __init__(
-        self, tape: run.Tape, x: Array, residual: Array, step: steps.Step | None = None
+        self, context: run.Context, x: Array, residual: Array, step: steps.Step | None = None
     ) -> None:
-        self._tape, self._call, self._x, self._step = tape, tape.call, x, step
-        self._residual = None if residual is None or not tape.call.problem.activation else residual
+        self._context, self._call, self._x, self._step = context, context.call, x, step
+        self._residual = (
+            None if residual is None or not context.call.problem.activation else residual
+        )
         self._stamps = stamp(x), None if self._residual is None else stamp(residual)
 
     def _row(self, row: int) -> Array:
         layout = self._call.layout
         form = Form(layout.channel_shape, layout.channel_strides, "float64")
-        return self._call.library.view(self._tape.stats[row], form)
+        return self._call.library.view(self._context.stats[row], form)
 
     @property
     def mean(self) -> Array:
@@ -61,12 +63,12 @@ class Saved:
         """
         problem = self._call.problem
         if problem.masked and problem.channels:
-            return int(self._tape.stats[statistics.COUNT, 0])
+            return int(self._context.stats[statistics.COUNT, 0])
         return problem.count
 
     @property
     def backend(self) -> str:
-        return str(self._tape.backend)
+        return str(self._context.backend)
 
     def __repr__(self) -> str:
         return f"<bnorm.Saved: {self._call.problem}, on {self.backend}>"
@@ -121,15 +123,15 @@ def forward(
         # True equals 1, and is no axis.
         conditions: Any = "forward", axis, eps, activation, backend, type(axis), type(eps)
         if step := steps.find(x, arrays, conditions):
-            y, tape = step.forward(x, arrays)
+            y, context = step.forward(x, arrays)
         else:
             options = Options(axis, eps, activation, backend)
-            step, y, tape = steps.first("forward", Inputs(*arrays), options, conditions)
-        return y, Saved(tape, x, None, step)
+            step, y, context = steps.first("forward", Inputs(*arrays), options, conditions)
+        return y, Saved(context, x, None, step)
     inputs = Inputs(x, weight, bias, mean, var, residual)
-    variation = None if mask is None and ghost is None else variations.of(mask, ghost)
-    y, tape = run.forward(inputs, Options(axis, eps, activation, backend, variation), out)
-    return y, Saved(tape, x, residual)
+    batch_options = None if mask is None and ghost is None else batching.of(mask, ghost)
+    y, context = run.forward(inputs, Options(axis, eps, activation, backend, batch_options), out)
+    return y, Saved(context, x, residual)
 
 
 def infer(
@@ -180,8 +182,8 @@ def infer(
         _, y, _ = steps.first("infer", Inputs(*arrays), options, conditions)
         return y
     inputs = Inputs(x, weight, bias, mean, var, residual)
-    variation = None if mask is None else variations.of(mask)
-    return run.infer(inputs, Options(axis, eps, activation, backend, variation), out)
+    batch_options = None if mask is None else batching.of(mask)
+    return run.infer(inputs, Options(axis, eps, activation, backend, batch_options), out)
 
 
 def backward(
@@ -223,11 +225,11 @@ def backward(
         )
     wanted = _EVERYTHING
     if needs is not None or accumulate is not False:
-        wanted = Wanted(
+        wanted = GradientMask(
             None if needs is None else gradient_names(needs, "needs"),
             accumulate if type(accumulate) is bool else gradient_names(accumulate, "accumulate"),
         )
     if saved._step is not None and out is None:
-        return Grads._make(saved._step.backward(saved._tape, saved._x, dy, None, wanted))
+        return Grads._make(saved._step.backward(saved._context, saved._x, dy, None, wanted))
     targets = run.NO_GRADIENTS if out is None else out
-    return run.backward(saved._tape, saved._x, dy, saved._residual, wanted, targets)
+    return run.backward(saved._context, saved._x, dy, saved._residual, wanted, targets)

@@ -11,11 +11,11 @@ from bnorm.arrays import NUMPY, Array, Info
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend import registry
 from bnorm.call import check, run
-from bnorm.definition import variations
+from bnorm.definition import batching
 from bnorm.definition.activations import Spelled
 from bnorm.definition.description import Call
 from bnorm.definition.layout import Axis, dense_strides
-from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
+from bnorm.definition.operands import BackwardInputs, GradientMask, Grads, Inputs, Options
 from bnorm.dispatch import choice, eligibility, health
 from bnorm.dispatch.decision import Decision
 from bnorm.errors import BadValueError
@@ -165,7 +165,7 @@ def explain(
 
     first = "infer" if op == "infer" else "forward"
     inputs = Inputs(info, weight, bias, mean, var, residual)
-    options = Options(axis, eps, activation, None, variations.of(mask, ghost))
+    options = Options(axis, eps, activation, None, batching.of(mask, ghost))
     call = describe_call(first, inputs, options, out)
     strict = run.strict_backend(backend)
     is_prediction = info.library is NUMPY and call.problem.device_type == "cuda"
@@ -185,5 +185,5 @@ def explain(
     *_, residual_slot = call.inputs
     added = residual_slot.given if residual_slot and activation else None
     dy = Info(info.shape, call.layout.strides, info.dtype, info.device, info.library)
-    given = Upstream(info, dy, added, None)
-    return decide(check.backward_call(call, decision.backend, given, Wanted(), Grads()), None)
+    given = BackwardInputs(info, dy, added, None)
+    return decide(check.backward_call(call, decision.backend, given, GradientMask(), Grads()), None)

@@ -10,8 +10,8 @@ import bnorm.torch as bt
 from bnorm.backend import triton
 from bnorm.backend.triton import grids, launch
 from bnorm.call import stages
-from bnorm.definition.operands import Inputs, Options, Sums, Wanted
-from bnorm.dispatch import cache, health, miniatures
+from bnorm.definition.operands import GradientMask, Inputs, Options, Sums
+from bnorm.dispatch import cache, health, self_tests
 
 on_triton = over([Rig("triton", fixtures=["interpreter"]), CudaRig("triton")])
 COUNTED = [
@@ -107,11 +107,11 @@ def test_a_gradient_at_the_top_of_the_range(rig, random, shape, options):
 
 @pytest.fixture
 def checked(fresh, interpreter, monkeypatch):
-    """The miniatures that the known-answer check runs."""
-    ran, fault_of = [], miniatures.fault_of
-    monkeypatch.delattr(triton.BACKEND, "miniature")
+    """The self-tests that the known-answer check runs."""
+    ran, fault_of = [], self_tests.fault_of
+    monkeypatch.delattr(triton.BACKEND, "self_test")
     monkeypatch.setattr(
-        miniatures, "fault_of", lambda k, p, lib: ran.append(p) or fault_of(k, p, lib)
+        self_tests, "fault_of", lambda k, p, lib: ran.append(p) or fault_of(k, p, lib)
     )
     return ran
 
@@ -133,10 +133,10 @@ def test_the_check_takes_every_kind_of_problem(checked):
             x, x, mask=mask
         ).sum().backward()
         bt.BatchNorm1d(5, affine=False).eval()(x.detach(), mask=mask)
-        tape, x = stages.moments(Inputs(x := x.detach()), Options()), x.detach()
-        tape = stages.followed_by(tape, None)
-        sums = Sums(stages.gradient_sums(tape, x, x, None, False), np.array([6.0]))
-        stages.input_gradient(tape, x, x, None, Wanted(frozenset("x")), sums)
+        context, x = stages.moments(Inputs(x := x.detach()), Options()), x.detach()
+        context = stages.followed_by(context, None)
+        sums = Sums(stages.gradient_sums(context, x, x, None, False), np.array([6.0]))
+        stages.input_gradient(context, x, x, None, GradientMask(frozenset("x")), sums)
     assert [p.stage or p.op for p in checked] == [
         *("forward", "backward", "infer", "moments", "backward", "input")
     ]

@@ -6,7 +6,7 @@ from support import LAYOUTS, noise, parameters
 import bnorm
 from bnorm.call import stages
 from bnorm.definition.activations import parse
-from bnorm.definition.operands import Inputs, Options, Sums, Wanted
+from bnorm.definition.operands import GradientMask, Inputs, Options, Sums
 
 
 @pytest.mark.parametrize("backend", ["native", "reference", "triton"])
@@ -18,12 +18,12 @@ def test_the_four_stages_make_a_whole_call(interpreter, random, backend, layout)
     dy = away_from_kinks(dy, x, weight, bias, **options)
     want = oracle(x, weight, bias, dy=dy, **options)
     with bnorm.config(prefer=backend):
-        tape = stages.moments(Inputs(x, weight, bias), Options())
-        y, z = (stages.apply(tape, x, residual, activation) for activation in (silu, None))
-        tape = stages.followed_by(tape, silu, True)
-        dbias, dweight = sums = stages.gradient_sums(tape, x, dy, z, gated=True)
-        wanted = Wanted(frozenset(["x", "residual"]), gated=True)
-        grads = stages.input_gradient(tape, x, dy, z, wanted, Sums(sums, np.array([105.0])))
+        context = stages.moments(Inputs(x, weight, bias), Options())
+        y, z = (stages.apply(context, x, residual, activation) for activation in (silu, None))
+        context = stages.followed_by(context, silu, True)
+        dbias, dweight = sums = stages.gradient_sums(context, x, dy, z, gated=True)
+        wanted = GradientMask(frozenset(["x", "residual"]), gated=True)
+        grads = stages.input_gradient(context, x, dy, z, wanted, Sums(sums, np.array([105.0])))
     assert_y(y, want.y)
     assert_y(z, want.z)
     for name, got in grads._replace(weight=dweight, bias=dbias)._asdict().items():

@@ -1,4 +1,4 @@
-"""What a back end is: it loads, lists its objections to a problem, and prepares a kernel."""
+"""What a back end is: it loads, says why it cannot serve a problem, and prepares a kernel."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from bnorm.arrays.base import ITEMSIZES, Array, Library
 from bnorm.definition.activations import TABLE
-from bnorm.definition.operands import Grads, Inputs, Running, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs, RunningStats
 from bnorm.definition.problem import Problem
 
 DEFAULT = "default"
@@ -24,19 +24,19 @@ class Forward(Protocol):
 
 
 class Updating(Protocol):
-    def __call__(self, inputs: Inputs, y: Array, stats: Array, running: Running, /) -> Array:
+    def __call__(self, inputs: Inputs, y: Array, stats: Array, running: RunningStats, /) -> Array:
         """Run a forward, and update the running statistics in the same launches."""
 
 
-class Varied(Protocol):
+class WithBatchOptions(Protocol):
     def __call__(
         self, inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array, /
     ) -> None:
-        """Run the forward of a problem that has a variation. See `sections`."""
+        """Run the forward of a problem that has batch options. See `sections`."""
 
 
 class Backward(Protocol):
-    def __call__(self, given: Upstream, out: Grads, /) -> None:
+    def __call__(self, given: BackwardInputs, out: Grads, /) -> None:
         """Write, or add to, the gradients that are given."""
 
 
@@ -46,7 +46,7 @@ class Kernel(NamedTuple):
     Only the function that the problem's `op` names may be called; infer is a forward. Arrays are
     dense, in one order, and of the problem's types. Those that the problem lacks are None.
 
-    `by_address` is that function again, for a whole call with no residual and no variation. It
+    `by_address` is that function again, for a whole call with no residual and no batch options. It
     takes the address of each of these that the problem has: the block of statistics, x, dy, y or
     dx, the weight and the bias or their gradients, mean and var. `with_update` returns one that
     also updates running statistics like those given, and takes their mean, var and counter last.
@@ -57,13 +57,13 @@ class Kernel(NamedTuple):
     description: str
     nbytes: int = 0
     updating: Updating | None = None
-    varied: Varied | None = None
+    with_batch_options: WithBatchOptions | None = None
     by_address: Callable[..., None] | None = None
-    with_update: Callable[[Running], Callable[..., None]] | None = None
+    with_update: Callable[[RunningStats], Callable[..., None]] | None = None
 
 
 # A prepared update of dense running statistics, from a block of statistics.
-UpdateKernel = Callable[[Array, Running], None]
+UpdateKernel = Callable[[Array, RunningStats], None]
 
 
 class Support(NamedTuple):
@@ -76,9 +76,9 @@ class Support(NamedTuple):
     frozen_backward: bool = True
     stages: bool = True  # It can take the statistics and apply them in separate calls.
     sparse: bool = False
-    variations: bool = False
+    batch_options: bool = False
 
-    def objections(self, problem: Problem) -> list[str]:
+    def unsupported_reasons(self, problem: Problem) -> list[str]:
         found = []
         if problem.device_type not in self.devices:
             found.append(f"x is on {problem.device}; it runs on {self.devices[0]}")
@@ -94,7 +94,7 @@ class Support(NamedTuple):
             found.append("a residual is given; it cannot fuse the add")
         if problem.op == "backward" and problem.frozen and not self.frozen_backward:
             found.append("the statistics are frozen; it has no backward for that")
-        if problem.is_varied and not self.variations:
+        if problem.has_batch_options and not self.batch_options:
             found.append("a mask, ghost batches or renormalization is wanted; it has none of them")
         if problem.stage and not self.stages:
             found.append(f"the stage {problem.stage!r} is wanted alone; it runs whole calls only")
@@ -113,7 +113,7 @@ class Backend(ABC):
     def load(self) -> str:
         """Load what is needed and return its version. Raise `NotInstalledError` if it is absent."""
 
-    def objections(self, problem: Problem) -> list[str]:
+    def unsupported_reasons(self, problem: Problem) -> list[str]:
         """Return the reasons against the problem beyond those of `support`, once loaded."""
         return []
 
@@ -123,9 +123,9 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
-        """Return a kernel for a problem that met no objection and is not empty."""
+        """Return a kernel for a problem that it supports and that is not empty."""
 
-    def miniature(self, problem: Problem) -> tuple[Problem, str] | None:
+    def self_test(self, problem: Problem) -> tuple[Problem, str] | None:
         """Return a small problem and a variant on which this problem's machine code is checked.
 
         That is for a back end whose kernels are each compiled by code that bnorm does not control.
@@ -136,7 +136,7 @@ class Backend(ABC):
         """Compile what such problems need at any shape, if doing so for all at once is quicker."""
 
     def prepare_update(
-        self, problem: Problem, library: Library, running: Running, count: int
+        self, problem: Problem, library: Library, running: RunningStats, count: int
     ) -> UpdateKernel | None:
         """Return a kernel for buffers like these and `count` values in a channel, if it has one."""
         return None

@@ -5,7 +5,7 @@ import numpy as np
 from bnorm.arrays import Array, Library
 from bnorm.backend.base import Kernel
 from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs
 from bnorm.definition.problem import Problem
 
 
@@ -17,13 +17,13 @@ def prepare(problem: Problem, library: Library) -> Kernel:
             mean, var = (mean, var) if problem.frozen else (0.0, 0.0)
             statistics.fill(stats, mean, var, problem.eps, weight, bias)
 
-    def backward(given: Upstream, out: Grads) -> None:
+    def backward(given: BackwardInputs, out: Grads) -> None:
         for name, target in out._asdict().items():
             if target is not None and name not in problem.accumulate:
                 target[...] = 0
 
-    def varied(inputs: Inputs, y: Array, sections: Array, *rest: Array) -> None:
+    def with_batch_options(inputs: Inputs, y: Array, sections: Array, *rest: Array) -> None:
         for start in range(0, 0 if sections is None else len(sections), statistics.SECTION):
             forward(inputs, y, sections[start:])
 
-    return Kernel(forward, backward, "none, as x is empty", varied=varied)
+    return Kernel(forward, backward, "none, as x is empty", with_batch_options=with_batch_options)

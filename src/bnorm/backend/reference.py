@@ -6,8 +6,8 @@ import numpy as np
 
 from bnorm.arrays import Array, Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
-from bnorm.definition import statistics, variations
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition import batching, statistics
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs
 from bnorm.definition.problem import GRADIENTS, Problem
 
 
@@ -67,11 +67,11 @@ def _read(library: Library, shape: tuple[int, ...], *given: Array) -> list[Array
     return [None if a is None else library.flat(a).astype(np.float64).reshape(shape) for a in given]
 
 
-class _Run:
-    """The positions of a run that count, packed into a tensor of their own."""
+class _GhostBatch:
+    """The positions of a ghost batch that count, packed into a tensor of their own."""
 
     def __init__(self, problem: Problem, index: int, mask: Array, stats: np.ndarray) -> None:
-        self._rows = slice(index * problem.run_rows, (index + 1) * problem.run_rows)
+        self._rows = slice(index * problem.ghost_rows, (index + 1) * problem.ghost_rows)
         self._true = None if mask is None else mask.reshape(problem.outer, -1)[self._rows]
         self.stats = stats[index * statistics.SECTION :][: statistics.ROWS]
 
@@ -101,35 +101,35 @@ def _forward(
     whole_x, residual = _read(library, problem.shape, inputs.x, inputs.residual)
     weight, bias, mean, var = _read(library, (-1,), *inputs.per_channel)
     stats = np.empty((statistics.ROWS, problem.channels)) if stats is None else stats
-    for run in (_Run(problem, index, mask, stats) for index in range(problem.runs)):
-        x = run.packed(whole_x)
+    for ghost in (_GhostBatch(problem, index, mask, stats) for index in range(problem.ghosts)):
+        x = ghost.packed(whole_x)
         if not problem.frozen:
             mean, var = moments(x) if len(x) else np.zeros((2, problem.channels))
-        statistics.fill(run.stats, mean, var, problem.eps, weight, bias)
+        statistics.fill(ghost.stats, mean, var, problem.eps, weight, bias)
         if renorm is not None:
-            r, d = variations.corrections(mean, var, problem.eps, renorm)
-            run.stats[statistics.BIAS] += run.stats[statistics.WEIGHT] * d
-            run.stats[statistics.WEIGHT] *= r
+            r, d = batching.corrections(mean, var, problem.eps, renorm)
+            ghost.stats[statistics.BIAS] += ghost.stats[statistics.WEIGHT] * d
+            ghost.stats[statistics.WEIGHT] *= r
         if y is not None:
-            _, values = normalize(x, run.stats, run.packed(residual))
-            run.scatter(library.flat(y).reshape(problem.shape), activate(problem, values))
+            _, values = normalize(x, ghost.stats, ghost.packed(residual))
+            ghost.scatter(library.flat(y).reshape(problem.shape), activate(problem, values))
 
 
 @np.errstate(all="ignore")
-def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
+def _backward(problem: Problem, library: Library, given: BackwardInputs, out: Grads) -> None:
     tensors = _read(library, problem.shape, given.x, given.dy, given.residual)
     dx, dresidual = np.empty((2, *problem.shape))
-    sums = np.zeros((2, problem.runs, problem.channels))
-    for index in range(problem.runs):
-        run = _Run(problem, index, given.mask, given.stats)
-        x, dy, residual = map(run.packed, tensors)
-        xhat, g = upstream(problem, x, dy, residual, run.stats)
+    sums = np.zeros((2, problem.ghosts, problem.channels))
+    for index in range(problem.ghosts):
+        ghost = _GhostBatch(problem, index, given.mask, given.stats)
+        x, dy, residual = map(ghost.packed, tensors)
+        xhat, g = upstream(problem, x, dy, residual, ghost.stats)
         if len(x):
             sums[:, index] = channel_sum(g), channel_sum(g * xhat)
         count = x.shape[0] * x.shape[2]
         means = sums[:, index] / count if given.joined is None else given.joined.means
-        run.scatter(dx, input_gradient(problem, xhat, g, run.stats, means))
-        run.scatter(dresidual, g)
+        ghost.scatter(dx, input_gradient(problem, xhat, g, ghost.stats, means))
+        ghost.scatter(dresidual, g)
     for name, target, values in zip(GRADIENTS, out, (dx, sums[1], sums[0], dresidual), strict=True):
         if target is not None:
             store(library.flat(target), values, add=name in problem.accumulate)
@@ -137,7 +137,7 @@ def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -
 
 class Reference(Backend):
     name = "reference"
-    support = Support(variations=True)
+    support = Support(batch_options=True)
 
     def load(self) -> str:
         return f"NumPy {np.__version__}"
@@ -145,7 +145,7 @@ class Reference(Backend):
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         forward = functools.partial(_forward, problem, library)
         backward = functools.partial(_backward, problem, library)
-        return Kernel(forward, backward, "two passes in float64", varied=forward)
+        return Kernel(forward, backward, "two passes in float64", with_batch_options=forward)
 
 
 BACKEND = Reference()

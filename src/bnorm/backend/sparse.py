@@ -15,7 +15,7 @@ from bnorm.arrays.sparse_arrays import Entries
 from bnorm.backend import reference
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
 from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs
 from bnorm.definition.problem import Problem
 
 # Values in a block. Its half-dozen float64 temporaries then stay inside a 1 MB cache.
@@ -92,7 +92,7 @@ def _forward(problem: Problem, library: Library, inputs: Inputs, y: Array, stats
 
 
 @np.errstate(all="ignore")
-def _backward(problem: Problem, library: Library, given: Upstream, out: Grads) -> None:
+def _backward(problem: Problem, library: Library, given: BackwardInputs, out: Grads) -> None:
     x, dy, residual = _flat(library, given.x, given.dy, given.residual)
     stats, joined = given.stats, given.joined
     dx, dweight, dbias, dresidual = _flat(library, *out)

@@ -36,7 +36,7 @@ def usual(dtypes: Iterable[str]) -> None:
     """Compile all that a call of these types can need, but for masks and rarer adds."""
     problems = [problem for dtype in dtypes for problem in _usual(dtype)]
     for problem in problems:
-        if reasons := eligibility.objections("native", problem, NUMPY, strict=True):
+        if reasons := eligibility.unsupported_reasons("native", problem, NUMPY, strict=True):
             raise UnsupportedError(f"the native kernels cannot be compiled: {'; '.join(reasons)}")
     native.BACKEND.compile_ahead(problems)
 
@@ -50,6 +50,6 @@ def for_training(dtype: str, fused: tuple[str, ...], now: settings.Settings) -> 
     problems = [*_step(_forward(dtype)), *(_forward(dtype, parse(n)).backward(None) for n in fused)]
     if now.prefer[:1] not in ((), ("native",)) or stacks.this.is_small:
         return
-    if not any(eligibility.objections("native", problem, NUMPY) for problem in problems):
+    if not any(eligibility.unsupported_reasons("native", problem, NUMPY) for problem in problems):
         with contextlib.suppress(Exception):
             native.BACKEND.compile_ahead(problems)

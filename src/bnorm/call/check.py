@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from bnorm import arrays, settings
 from bnorm.arrays.base import ITEMSIZES, Array, Form, Info, Library
 from bnorm.definition import activations
+from bnorm.definition.batching import BatchOptions
 from bnorm.definition.description import Call, Slot
 from bnorm.definition.layout import Layout, channel_axes, collapse
-from bnorm.definition.operands import Grads, Inputs, Options, Upstream, Wanted
+from bnorm.definition.operands import BackwardInputs, GradientMask, Grads, Inputs, Options
 from bnorm.definition.problem import GRADIENTS, Problem
-from bnorm.definition.variations import Variation
 from bnorm.errors import BadShapeError, BadTypeError, BadValueError
 
 _PER_CHANNEL = ("weight", "bias", "mean", "var")
@@ -124,7 +124,7 @@ def forward_call(
     if math.prod(max(size, 1) for size in info.shape) > _MOST_VALUES:
         raise BadValueError(f"x has shape {info.shape}; no array has more than 2^59 values")
     axes = channel_axes(options.axis, len(info.shape))
-    mask, ghost, renorm = options.variation or Variation()
+    mask, ghost, renorm = options.batch_options or BatchOptions()
     ghost = ghost if inputs.mean is None else None
     if ghost is not None and 0 in axes:
         raise BadValueError(
@@ -196,7 +196,11 @@ def _gradient(name: str, given: Array, forward: Call, stage: str | None) -> Slot
 
 
 def backward_call(
-    forward: Call, forward_backend: str | None, given: Upstream, wanted: Wanted, targets: Grads
+    forward: Call,
+    forward_backend: str | None,
+    given: BackwardInputs,
+    wanted: GradientMask,
+    targets: Grads,
 ) -> Call:
     layout, problem = forward.layout, forward.problem
     accumulate, stage = wanted.accumulate, wanted.stage

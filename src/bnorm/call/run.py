@@ -16,9 +16,17 @@ from bnorm.backend import sections
 from bnorm.call import check, copies, masks
 from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
+from bnorm.definition.batching import BatchOptions
 from bnorm.definition.description import Call
-from bnorm.definition.operands import Grads, Inputs, Options, Running, Sums, Upstream, Wanted
-from bnorm.definition.variations import Variation
+from bnorm.definition.operands import (
+    BackwardInputs,
+    GradientMask,
+    Grads,
+    Inputs,
+    Options,
+    RunningStats,
+    Sums,
+)
 from bnorm.dispatch import cache, choice
 from bnorm.errors import Error, UnsupportedError
 from bnorm.host import stacks
@@ -87,7 +95,7 @@ class Origin(NamedTuple):
     thread: int
 
 
-class Tape(NamedTuple):
+class Context(NamedTuple):
     """What a forward leaves for its backward, apart from tensors of x's size."""
 
     call: Call
@@ -104,11 +112,11 @@ def origin() -> Origin | None:
     return None if now is settings.AT_START else Origin(now, threading.get_ident())
 
 
-def as_in_forward(tape: Tape) -> contextlib.AbstractContextManager[None]:
+def as_in_forward(context: Context) -> contextlib.AbstractContextManager[None]:
     """PyTorch runs a GPU's backward on a thread of its own, which no `config` reaches."""
-    if tape.origin is None or not has_moved(tape.origin):
+    if context.origin is None or not has_moved(context.origin):
         return contextlib.nullcontext()
-    return settings.changed(**tape.origin.settings._asdict())
+    return settings.changed(**context.origin.settings._asdict())
 
 
 def has_moved(origin: Origin) -> bool:
@@ -141,13 +149,13 @@ def strict_backend(backend: object) -> str | None:
 
 def are_plain(options: Options) -> bool:
     """Whether equal options mean the same. True and 1.0 equal 1, but are no axis."""
-    axis, eps, activation, backend, variation = options
+    axis, eps, activation, backend, batch_options = options
     is_named = activation is None or type(activation) in (str, Activation)
     return (
         type(axis) is int
         and type(eps) is float
         and is_named
-        and variation is None
+        and batch_options is None
         and (backend is None or type(backend) is str)
     )
 
@@ -156,9 +164,12 @@ def plan_forward(
     op: str, inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
 ) -> Plan:
     signers = SIGNERS
-    (x, weight, bias, mean, var, residual), (axis, eps, activation, _, variation) = inputs, options
-    if variation is not None:
-        options = options._replace(variation=variation.kind)
+    (x, weight, bias, mean, var, residual), (axis, eps, activation, _, batch_options) = (
+        inputs,
+        options,
+    )
+    if batch_options is not None:
+        options = options._replace(batch_options=batch_options.kind)
     try:
         key: Any = (
             op,
@@ -186,7 +197,11 @@ def plan_forward(
 
 
 def write(
-    plan: Plan, inputs: Inputs, out: Array, stats: Array, extra: Running | Variation | None = None
+    plan: Plan,
+    inputs: Inputs,
+    out: Array,
+    stats: Array,
+    extra: RunningStats | BatchOptions | None = None,
 ) -> tuple[Array, Array]:
     """Run a forward kernel. Returns y and the kernel's workspace."""
     if _stack.is_small:
@@ -199,7 +214,7 @@ def write(
         inputs = Inputs(*dense)
     if extra is None:
         workspace = plan.kernel.forward(inputs, y, stats)
-    elif isinstance(extra, Running):
+    elif isinstance(extra, RunningStats):
         assert plan.kernel.updating is not None
         workspace = plan.kernel.updating(inputs, y, stats, extra)
     else:
@@ -209,43 +224,48 @@ def write(
     return y, workspace
 
 
-def checked(plan: Plan, variation: Variation | None) -> Variation | None:
-    """Return the variation with its own copy of the mask, or None if it has no effect."""
-    if variation is None or not plan.call.problem.is_varied:
+def checked(plan: Plan, batch_options: BatchOptions | None) -> BatchOptions | None:
+    """Return the batch_options with its own copy of the mask, or None if it has no effect."""
+    if batch_options is None or not plan.call.problem.has_batch_options:
         return None
-    return variation._replace(mask=masks.own_copy(plan.call, variation.mask))
+    return batch_options._replace(mask=masks.own_copy(plan.call, batch_options.mask))
 
 
 def infer(inputs: Inputs, options: Options, out: Array = None) -> Array:
-    plan, variation = plan_forward("infer", inputs, options, out), options.variation
-    y, _ = write(plan, inputs, out, None, variation and checked(plan, variation))
+    plan, batch_options = plan_forward("infer", inputs, options, out), options.batch_options
+    y, _ = write(plan, inputs, out, None, batch_options and checked(plan, batch_options))
     return y
 
 
 def taped(
-    plan: Plan, inputs: Inputs, out: Array = None, extra: Running | Variation | None = None
-) -> tuple[Array, Tape]:
+    plan: Plan, inputs: Inputs, out: Array = None, extra: RunningStats | BatchOptions | None = None
+) -> tuple[Array, Context]:
     call, rows, mask = plan.call, statistics.ROWS, None
-    if type(extra) is Variation:
+    if type(extra) is BatchOptions:
         rows, mask = call.problem.block_rows, extra.mask
     stats = call.library.block(rows, call.problem.channels, call.problem.device)
     y, workspace = write(plan, inputs, out, stats, extra)
-    return y, Tape(call, plan.backend, stats, 0, workspace, origin(), mask)
+    return y, Context(call, plan.backend, stats, 0, workspace, origin(), mask)
 
 
 def forward(
     inputs: Inputs, options: Options, out: Array = None, stage: str | None = None
-) -> tuple[Array, Tape]:
-    plan, variation = plan_forward("forward", inputs, options, out, stage), options.variation
-    return taped(plan, inputs, out, None if variation is None else checked(plan, variation))
+) -> tuple[Array, Context]:
+    plan, batch_options = (
+        plan_forward("forward", inputs, options, out, stage),
+        options.batch_options,
+    )
+    return taped(plan, inputs, out, None if batch_options is None else checked(plan, batch_options))
 
 
-def plan_backward(tape: Tape, given: Upstream, wanted: Wanted, out: Grads = NO_GRADIENTS) -> Plan:
+def plan_backward(
+    context: Context, given: BackwardInputs, wanted: GradientMask, out: Grads = NO_GRADIENTS
+) -> Plan:
     signers, x, dy, residual = SIGNERS, given.x, given.dy, given.residual
     try:
         key: Any = (
-            tape.call,
-            tape.backend,
+            context.call,
+            context.backend,
             signers[type(x)](x),
             signers[type(dy)](dy),
             None if residual is None else signers[type(residual)](residual),
@@ -257,12 +277,12 @@ def plan_backward(tape: Tape, given: Upstream, wanted: Wanted, out: Grads = NO_G
     except (TypeError, RuntimeError, Error):
         key = plan = None
     if plan is None or plan.answer != plan.ask():
-        arguments = tape.call, tape.backend, given, wanted, out
+        arguments = context.call, context.backend, given, wanted, out
         return _new_plan(key, check.backward_call, *arguments, strict=None)
     return plan
 
 
-def write_gradients(plan: Plan, given: Upstream, out: Grads = NO_GRADIENTS) -> Grads:
+def write_gradients(plan: Plan, given: BackwardInputs, out: Grads = NO_GRADIENTS) -> Grads:
     if _stack.is_small:
         stacks.refuse()
     if plan.direct:
@@ -275,16 +295,16 @@ def write_gradients(plan: Plan, given: Upstream, out: Grads = NO_GRADIENTS) -> G
 
 
 def backward(
-    tape: Tape,
+    context: Context,
     x: Array,
     dy: Array,
     residual: Array,
-    wanted: Wanted,
+    wanted: GradientMask,
     out: Grads = NO_GRADIENTS,
     joined: Sums | None = None,
 ) -> Grads:
-    if tape.origin is not None and has_moved(tape.origin):
-        with as_in_forward(tape):
-            return backward(tape, x, dy, residual, wanted, out, joined)
-    given = Upstream(x, dy, residual, tape.stats, tape.workspace, joined, tape.mask)
-    return write_gradients(plan_backward(tape, given, wanted, out), given, out)
+    if context.origin is not None and has_moved(context.origin):
+        with as_in_forward(context):
+            return backward(context, x, dy, residual, wanted, out, joined)
+    given = BackwardInputs(x, dy, residual, context.stats, context.workspace, joined, context.mask)
+    return write_gradients(plan_backward(context, given, wanted, out), given, out)

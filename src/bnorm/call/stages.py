@@ -12,34 +12,34 @@ import functools
 
 from bnorm.arrays import Array
 from bnorm.call import run
-from bnorm.call.run import Tape
+from bnorm.call.run import Context
 from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
+from bnorm.definition.batching import BatchOptions
 from bnorm.definition.description import Call
-from bnorm.definition.operands import Grads, Inputs, Options, Sums, Upstream, Wanted
-from bnorm.definition.variations import Variation
+from bnorm.definition.operands import BackwardInputs, GradientMask, Grads, Inputs, Options, Sums
 
 _PARAMETERS = frozenset(("weight", "bias"))
 
 
-def moments(inputs: Inputs, options: Options) -> Tape:
+def moments(inputs: Inputs, options: Options) -> Context:
     """Fill the block of statistics, from x or from the mean and variance that are given."""
     return run.forward(inputs, options, stage="moments")[1]
 
 
 def apply(
-    tape: Tape, x: Array, residual: Array, activation: Activation | None, out: Array = None
+    context: Context, x: Array, residual: Array, activation: Activation | None, out: Array = None
 ) -> Array:
-    """Return y, from the statistics on the tape."""
-    call = tape.call
-    rows = call.library.rows(tape.stats)
+    """Return y, from the statistics in the context."""
+    call = context.call
+    rows = call.library.rows(context.stats)
     mean, var = rows[statistics.MEAN], rows[statistics.VAR]
     inputs = Inputs(x, rows[statistics.WEIGHT], rows[statistics.BIAS], mean, var, residual)
-    variation = None if tape.mask is None else Variation(tape.mask)
-    options = Options(call.layout.axes[0], call.problem.eps, activation, None, variation)
-    with run.as_in_forward(tape):
+    batch_options = None if context.mask is None else BatchOptions(context.mask)
+    options = Options(call.layout.axes[0], call.problem.eps, activation, None, batch_options)
+    with run.as_in_forward(context):
         plan = run.plan_forward("infer", inputs, options, out)
-    y, _ = run.write(plan, inputs, out, None, variation)
+    y, _ = run.write(plan, inputs, out, None, batch_options)
     return y
 
 
@@ -51,22 +51,24 @@ def _followed_by(call: Call, activation: Activation | None, residual: bool) -> C
     return dataclasses.replace(call, problem=problem, inputs=tuple(inputs))
 
 
-def followed_by(tape: Tape, activation: Activation | None, residual: bool = False) -> Tape:
-    """Return the tape that its forward would have left with this activation and residual added."""
+def followed_by(context: Context, activation: Activation | None, residual: bool = False) -> Context:
+    """Return the context that forward would have left with this activation and residual added."""
     if activation is None and not residual:
-        return tape
-    call = _followed_by(tape.call, activation, residual)
-    return tape._replace(call=call, backend=None, workspace=None)
+        return context
+    call = _followed_by(context.call, activation, residual)
+    return context._replace(call=call, backend=None, workspace=None)
 
 
-def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool) -> Array:
+def gradient_sums(context: Context, x: Array, dy: Array, residual: Array, gated: bool) -> Array:
     """Return a block with the sums of g and of g * xhat: the gradients of bias and weight."""
-    library, problem = tape.call.library, tape.call.problem
+    library, problem = context.call.library, context.call.problem
     block = library.block(2, problem.channels, problem.device)
     of_g, of_product = library.rows(block)
-    given = Upstream(x, dy, residual, tape.stats, tape.workspace, None, tape.mask)
-    with run.as_in_forward(tape):
-        plan = run.plan_backward(tape, given, Wanted(_PARAMETERS, gated=gated, stage="sums"))
+    given = BackwardInputs(x, dy, residual, context.stats, context.workspace, None, context.mask)
+    with run.as_in_forward(context):
+        plan = run.plan_backward(
+            context, given, GradientMask(_PARAMETERS, gated=gated, stage="sums")
+        )
     if plan.direct:  # The kernel can write into the block, which saves a GPU two launches.
         plan.kernel.backward(given, Grads(weight=of_product, bias=of_g))
     else:
@@ -77,9 +79,9 @@ def gradient_sums(tape: Tape, x: Array, dy: Array, residual: Array, gated: bool)
 
 
 def input_gradient(
-    tape: Tape, x: Array, dy: Array, residual: Array, wanted: Wanted, joined: Sums
+    context: Context, x: Array, dy: Array, residual: Array, wanted: GradientMask, joined: Sums
 ) -> Grads:
     """Return the gradients of x and the residual."""
     needs = (wanted.needs or frozenset()) - _PARAMETERS
     wanted = wanted._replace(needs=needs, stage="input")
-    return run.backward(tape, x, dy, residual, wanted, joined=joined)
+    return run.backward(context, x, dy, residual, wanted, joined=joined)

@@ -19,11 +19,18 @@ from bnorm.arrays import Array
 from bnorm.arrays.base import Allocator
 from bnorm.arrays.numpy_arrays import address
 from bnorm.call import run, stages, update
-from bnorm.call.run import Plan, Tape
+from bnorm.call.run import Context, Plan
 from bnorm.definition import statistics
 from bnorm.definition.activations import Activation
-from bnorm.definition.operands import Grads, Inputs, Options, Running, Upstream, Wanted
-from bnorm.definition.variations import Variation
+from bnorm.definition.batching import BatchOptions
+from bnorm.definition.operands import (
+    BackwardInputs,
+    GradientMask,
+    Grads,
+    Inputs,
+    Options,
+    RunningStats,
+)
 from bnorm.dispatch import cache
 from bnorm.dispatch.cache import count_hit
 from bnorm.host import stacks
@@ -57,7 +64,7 @@ class Step:
     is_local = True  # No other process takes part.
 
     def __init__(
-        self, plan: Plan, running: Running | None = None, has_backward: bool = False
+        self, plan: Plan, running: RunningStats | None = None, has_backward: bool = False
     ) -> None:
         problem = plan.call.problem
         self.plan, self._is_inference = plan, problem.op == "infer"
@@ -73,18 +80,21 @@ class Step:
         self._is_kept = False
 
     def compute(
-        self, inputs: Inputs, running: Running | None = None, variation: Variation | None = None
-    ) -> tuple[Array, Tape]:
+        self,
+        inputs: Inputs,
+        running: RunningStats | None = None,
+        batch_options: BatchOptions | None = None,
+    ) -> tuple[Array, Context]:
         """Run the forward and the update on any call that has this plan."""
         if self._is_inference:
-            y, _ = run.write(self.plan, inputs, None, None, variation)
-            return y, Tape(self.plan.call, self.plan.backend, None)
+            y, _ = run.write(self.plan, inputs, None, None, batch_options)
+            return y, Context(self.plan.call, self.plan.backend, None)
         if self._update is None or running is None:
-            return run.taped(self.plan, inputs, None, variation)
-        return self._update.forward(inputs, running, variation)
+            return run.taped(self.plan, inputs, None, batch_options)
+        return self._update.forward(inputs, running, batch_options)
 
     def keep(
-        self, arrays: Arrays, conditions: Hashable, inputs: Inputs, running: Running | None
+        self, arrays: Arrays, conditions: Hashable, inputs: Inputs, running: RunningStats | None
     ) -> None:
         """Let `find` give this step, if the call that just ran took these arrays as they are.
 
@@ -95,7 +105,7 @@ class Step:
         if running is not None:
             taken = inputs.x, inputs.weight, inputs.bias, running.mean, running.var, running.counter
         is_the_call = all(a is None or a is b for a, b in zip(taken, arrays, strict=True))
-        is_simple = inputs.residual is None and not plan.call.problem.is_varied
+        is_simple = inputs.residual is None and not plan.call.problem.has_batch_options
         if not (
             is_the_call and is_simple and plan.direct and plan.lasts and plan.call.problem.size
         ):
@@ -108,7 +118,7 @@ class Step:
         key = inputs.x.shape, conditions, _settings(), _stack.is_small, *map(type, arrays)
         _steps.keep(key, (self, *_steps.get(key, ()))[:_MOST_UNDER_A_KEY])
 
-    def _bind_addresses(self, running: Running | None) -> None:
+    def _bind_addresses(self, running: RunningStats | None) -> None:
         """Where the kernels take bare addresses, prepare all else that a call needs."""
         plan, kernel = self.plan, self.plan.kernel
         self._launch = kernel.by_address
@@ -123,12 +133,12 @@ class Step:
         self._new_block = library.block_maker(statistics.ROWS, problem.channels, problem.device)
         is_on_host = type(self._new_block()) is np.ndarray
         self._block_at: Callable[[Array], int] = address if is_on_host else library.raw_address
-        new_tape = partial(Tape, plan.call, plan.backend)
-        self._new_tape: Callable[[Array, int], Tape] = new_tape
+        new_context = partial(Context, plan.call, plan.backend)
+        self._new_context: Callable[[Array, int], Context] = new_context
         if run.origin() is not None:
-            self._new_tape = lambda stats, at: new_tape(stats, at, origin=run.origin())
+            self._new_context = lambda stats, at: new_context(stats, at, origin=run.origin())
 
-    def _compute_from(self, arrays: Arrays) -> tuple[Array, Tape]:
+    def _compute_from(self, arrays: Arrays) -> tuple[Array, Context]:
         x, weight, bias, mean, var, counter = (
             array if is_taken else None for array, is_taken in zip(arrays, self._taken, strict=True)
         )
@@ -146,43 +156,43 @@ class Step:
         self._launch(*map(self._at, (x, y, *compress(arrays, self._per_channel))))
         return y
 
-    def forward(self, x: Array, arrays: Arrays) -> tuple[Array, Tape]:
+    def forward(self, x: Array, arrays: Arrays) -> tuple[Array, Context]:
         """Repeat the forward and the update."""
         if self._launch is None:
             return self._compute_from(arrays)
         y, stats_at = self._new_y(x), self._block_at(stats := self._new_block())
         self._launch(stats_at, *map(self._at, (x, y, *compress(arrays, self._per_channel))))
-        return y, self._new_tape(stats, stats_at)
+        return y, self._new_context(stats, stats_at)
 
     def backward(
         self,
-        tape: Tape,
+        context: Context,
         x: Array,
         dy: Array,
         gate: Array,
-        wanted: Wanted,
+        wanted: GradientMask,
         activation: Activation | None = None,
     ) -> Sequence[Array]:
         """Return the gradients, in the order of `Grads`, with dy taken after `activation`."""
-        if gate is not None or (tape.origin and run.has_moved(tape.origin)):
-            return run.backward(stages.followed_by(tape, activation), x, dy, gate, wanted)
+        if gate is not None or (context.origin and run.has_moved(context.origin)):
+            return run.backward(stages.followed_by(context, activation), x, dy, gate, wanted)
         key = wanted, activation, _settings(), _stack.is_small
         if not ((known := self._backwards.get(key)) and known.guard(x, dy)):
-            return self._new_backward(key, stages.followed_by(tape, activation), x, dy, wanted)
+            return self._new_backward(key, stages.followed_by(context, activation), x, dy, wanted)
         grads = [*map(call, known.allocators, repeat(x))]
         if known.launch is None:
-            given = Upstream(x, dy, None, tape.stats, tape.workspace)
+            given = BackwardInputs(x, dy, None, context.stats, context.workspace)
             known.plan.kernel.backward(given, Grads(*grads))
         else:
             addresses = map(self._at, (x, dy, *compress(grads, known.plan.allocators)))
-            known.launch(tape.stats_at or self._block_at(tape.stats), *addresses)
+            known.launch(context.stats_at or self._block_at(context.stats), *addresses)
         return grads
 
     def _new_backward(
-        self, key: Hashable, tape: Tape, x: Array, dy: Array, wanted: Wanted
+        self, key: Hashable, context: Context, x: Array, dy: Array, wanted: GradientMask
     ) -> Grads:
-        given = Upstream(x, dy, None, tape.stats, tape.workspace, mask=tape.mask)
-        plan = run.plan_backward(tape, given, wanted)
+        given = BackwardInputs(x, dy, None, context.stats, context.workspace, mask=context.mask)
+        plan = run.plan_backward(context, given, wanted)
         grads = run.write_gradients(plan, given)
         can_keep = self._is_kept and plan.direct and plan.lasts
         if can_keep and len(self._backwards) < _MOST_BACKWARDS and (guard := plan.guard([x, dy])):
@@ -205,11 +215,11 @@ def find(x: Array, arrays: Arrays, conditions: Hashable) -> Step | None:
 
 def first(
     op: str, inputs: Inputs, options: Options, conditions: Hashable
-) -> tuple[Step, Array, Tape]:
+) -> tuple[Step, Array, Context]:
     """Run a call of the public functions, and keep its step for `find` under these conditions."""
     step = Step(run.plan_forward(op, inputs, options))
-    y, tape = step.compute(inputs)
+    y, context = step.compute(inputs)
     if run.are_plain(options):
         arrays = inputs.x, inputs.weight, inputs.bias, inputs.mean, inputs.var, None
         step.keep(arrays, conditions, inputs, None)
-    return step, y, tape
+    return step, y, context

@@ -16,10 +16,10 @@ from bnorm.backend import native, triton
 from bnorm.backend.base import Backend, UpdateKernel
 from bnorm.call import run
 from bnorm.definition import running as formulas
-from bnorm.definition.operands import Inputs, Running
+from bnorm.definition.batching import BatchOptions
+from bnorm.definition.operands import Inputs, RunningStats
 from bnorm.definition.problem import Problem
 from bnorm.definition.statistics import COUNT, MEAN, VAR
-from bnorm.definition.variations import Variation
 from bnorm.dispatch import cache, eligibility, health
 from bnorm.host import process
 
@@ -38,7 +38,7 @@ _updates = cache.Table["Update"]()
 _poolers = cache.Table["Updater | None"]()
 
 
-def why_too_coarse(running: Running) -> str | None:
+def why_too_coarse(running: RunningStats) -> str | None:
     factor = 1e-9 if running.factor is None else running.factor  # A plain average's goes to 0.
     if not 0 < factor < _LEAST_FACTOR.get(dtype_name(running.mean.dtype), 0):
         return None
@@ -48,7 +48,7 @@ def why_too_coarse(running: Running) -> str | None:
     )
 
 
-def warn_if_too_coarse(running: Running) -> None:
+def warn_if_too_coarse(running: RunningStats) -> None:
     """Only a layer that keeps PyTorch's rules comes this far with such statistics."""
     if reason := why_too_coarse(running):
         warnings.warn(reason, RuntimeWarning, stacklevel=1)
@@ -56,7 +56,7 @@ def warn_if_too_coarse(running: Running) -> None:
 
 def by_formulas(
     library: Library,
-    running: Running,
+    running: RunningStats,
     mean: Array,
     var: Array,
     correction: Array,
@@ -79,7 +79,12 @@ def by_formulas(
 
 
 def with_measured_count(
-    library: Library, running: Running, mean: Array, var: Array, count: Array, allowed: Array = None
+    library: Library,
+    running: RunningStats,
+    mean: Array,
+    var: Array,
+    count: Array,
+    allowed: Array = None,
 ) -> None:
     """As `by_formulas`, with a count that a GPU or a compiler cannot be asked for.
 
@@ -91,7 +96,7 @@ def with_measured_count(
     by_formulas(library, running, mean, var, correction, allowed)
 
 
-def suits_a_kernel(running: Running) -> bool:
+def suits_a_kernel(running: RunningStats) -> bool:
     """Whether the buffers are dense and of usual types. One with too little memory is an error."""
     mean = arrays.describe(running.mean, "running_mean")
     var = arrays.describe(running.var, "running_var")
@@ -107,7 +112,7 @@ def _from_backend(
     backend: Backend, device: str, library: Library, prepare: Callable[[], Prepared]
 ) -> Prepared | None:
     """Return what `prepare` makes, unless the back end may not be used or fails."""
-    if eligibility.objections(
+    if eligibility.unsupported_reasons(
         backend.name, Problem("forward", 2, 1, 1, "float32", device), library
     ):
         return None
@@ -118,11 +123,11 @@ def _from_backend(
         return None
 
 
-def pooler(tape: run.Tape) -> "Updater | None":
+def pooler(context: run.Context) -> "Updater | None":
     """Return Triton's kernel that pools the moments of all processes and updates, if it serves."""
-    if tape.backend not in GPU_BACKENDS:
+    if context.backend not in GPU_BACKENDS:
         return None
-    library, device = tape.call.library, tape.call.problem.device
+    library, device = context.call.library, context.call.problem.device
     key = library, device, settings.current()
     if key in _poolers:
         return _poolers[key]
@@ -135,7 +140,7 @@ def pooler(tape: run.Tape) -> "Updater | None":
 class Update:
     """A plan's forward with the update that follows it, for buffers of one kind. It holds none."""
 
-    def __init__(self, plan: run.Plan, running: Running) -> None:
+    def __init__(self, plan: run.Plan, running: RunningStats) -> None:
         self._plan, self._library, problem = plan, plan.call.library, plan.call.problem
         self._has_mask = problem.masked and problem.size > 0
         if not self._has_mask:  # One value for each channel is an error before anything is written.
@@ -150,7 +155,7 @@ class Update:
             self.kernel = self._kernel(running, problem.count)
         self.is_by_a_kernel = self._is_in_forward or self.kernel is not None
 
-    def _kernel(self, running: Running, count: int) -> UpdateKernel | None:
+    def _kernel(self, running: RunningStats, count: int) -> UpdateKernel | None:
         problem, library = self._plan.call.problem, self._library
         is_on_gpu = self._plan.backend in GPU_BACKENDS and not self._has_mask
         backend = triton.BACKEND if is_on_gpu else native.BACKEND
@@ -162,16 +167,16 @@ class Update:
         )
 
     def forward(
-        self, inputs: Inputs, running: Running, variation: Variation | None = None
-    ) -> tuple[Array, run.Tape]:
+        self, inputs: Inputs, running: RunningStats, batch_options: BatchOptions | None = None
+    ) -> tuple[Array, run.Context]:
         if self._is_in_forward:
             return run.taped(self._plan, inputs, None, running)
-        y, tape = run.taped(self._plan, inputs, None, variation)
+        y, context = run.taped(self._plan, inputs, None, batch_options)
         if self._is_due:
-            self._follow(tape.stats, running)
-        return y, tape
+            self._follow(context.stats, running)
+        return y, context
 
-    def _follow(self, stats: Array, running: Running) -> None:
+    def _follow(self, stats: Array, running: RunningStats) -> None:
         kernel, library, problem = self.kernel, self._library, self._plan.call.problem
         count = problem.count
         if self._has_mask:
@@ -191,7 +196,7 @@ class Update:
                 by_formulas(library, running, rows[MEAN], rows[VAR], correction)
 
 
-def prepare(plan: run.Plan, running: Running) -> Update:
+def prepare(plan: run.Plan, running: RunningStats) -> Update:
     buffers = running.mean, running.var, running.counter
     signatures = (SIGNERS[type(buffer)](buffer) for buffer in buffers)
     key = plan, running.rule, running.momentum, running.skip_nonfinite, *signatures

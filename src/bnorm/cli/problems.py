@@ -17,7 +17,7 @@ from bnorm.definition.description import Call
 from bnorm.definition.layout import dense_strides
 from bnorm.definition.operands import Inputs, Options
 from bnorm.definition.problem import Problem
-from bnorm.dispatch.trial import Trial
+from bnorm.dispatch.probe import Probe
 from bnorm.errors import BadTypeError, BadValueError, Error
 from bnorm.host import process
 
@@ -68,7 +68,7 @@ class Input(NamedTuple):
         size = math.prod(self.info.shape)
         if size == 0:
             raise BadValueError(f"the shape {self.info.shape} has no values to measure")
-        needed = Trial.nbytes(Problem("forward", size, 1, 1, self.info.dtype))
+        needed = Probe.nbytes(Problem("forward", size, 1, 1, self.info.dtype))
         if (free := process.free_memory()) is not None and needed > free:
             raise BadValueError(
                 f"the shape {self.info.shape} needs about {needed / 1e9:,.1f} GB of memory "

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     gradient: Callable[[Any, Any, Any, float], Any]  # (functions, z, dy, p) -> dz
     # PyTorch's functions for it, each with the arguments that it must be given. The first is the
     # one in `torch.nn.functional` that bnorm calls.
-    spellings: tuple[tuple[str, Mapping[str, object]], ...]
+    aliases: tuple[tuple[str, Mapping[str, object]], ...]
     parameter: tuple[str, float] | None = None  # PyTorch's name for it, and the default
     gradient_from_y: bool = False  # y may stand for z in `gradient`, however y was rounded
 

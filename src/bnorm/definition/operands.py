@@ -5,9 +5,9 @@ from typing import NamedTuple
 from bnorm.arrays.base import Array
 from bnorm.definition import running
 from bnorm.definition.activations import Spelled
+from bnorm.definition.batching import BatchOptions
 from bnorm.definition.conventions import Convention
 from bnorm.definition.layout import Axis
-from bnorm.definition.variations import Variation
 
 
 class Inputs(NamedTuple):
@@ -32,10 +32,10 @@ class Options(NamedTuple):
     eps: float = 1e-5
     activation: Spelled = None
     backend: str | None = None
-    variation: Variation | None = None
+    batch_options: BatchOptions | None = None
 
 
-class Upstream(NamedTuple):
+class BackwardInputs(NamedTuple):
     """The arrays that a backward kernel reads."""
 
     x: Array
@@ -58,7 +58,7 @@ class Sums(NamedTuple):
         return self.sums / self.values
 
 
-class Running(NamedTuple):
+class RunningStats(NamedTuple):
     """The running statistics of a call that uses its batch's own, and the rule for their update."""
 
     rule: Convention
@@ -76,7 +76,7 @@ class Running(NamedTuple):
         return running.factor(self.rule, self.momentum, None)
 
 
-class Wanted(NamedTuple):
+class GradientMask(NamedTuple):
     """What a backward is asked for."""
 
     needs: frozenset[str] | None = None

@@ -25,9 +25,9 @@ class Problem(NamedTuple):
     sparse: bool = False
     frozen: bool = False  # mean and var are given
 
-    # See `variations`.
+    # See `batching`.
     masked: bool = False
-    ghost: int | None = None  # samples in a run
+    ghost: int | None = None  # samples in a ghost batch
     renorm: bool = False
 
     # The type of each per-channel array, None where absent. In backward: of each gradient.
@@ -57,24 +57,26 @@ class Problem(NamedTuple):
         return self.outer * self.inner
 
     @property
-    def is_varied(self) -> bool:
+    def has_batch_options(self) -> bool:
         return self.masked or self.ghost is not None or self.renorm
 
     @property
-    def run_rows(self) -> int:
+    def ghost_rows(self) -> int:
         """Return how many of the `outer` rows make one ghost batch. The last may have fewer."""
         if self.ghost is None or self.ghost >= self.batch:
             return self.outer
         return self.outer // self.batch * self.ghost
 
     @property
-    def runs(self) -> int:
-        return -(-self.outer // self.run_rows) if self.outer else 1
+    def ghosts(self) -> int:
+        return -(-self.outer // self.ghost_rows) if self.outer else 1
 
     @property
     def block_rows(self) -> int:
         return (
-            statistics.HEAD + statistics.SECTION * self.runs if self.is_varied else statistics.ROWS
+            statistics.HEAD + statistics.SECTION * self.ghosts
+            if self.has_batch_options
+            else statistics.ROWS
         )
 
     @property

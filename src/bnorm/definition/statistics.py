@@ -3,8 +3,8 @@
 It is float64, with one row for each name below. Weight and bias are copied in, so gradients use
 the values at forward time even if an optimiser has moved on.
 
-With a variation, a head comes first: those rows and `COUNT` for the whole batch, and then the four
-of `RENORM`. A section for each run follows, with the weight and bias that took effect in it.
+With batch options, a head comes first: those rows and `COUNT` for the whole batch, and then the
+four of `RENORM`. A section for each ghost batch follows, with the weight and bias that took effect.
 """
 
 from typing import Any

@@ -67,7 +67,7 @@ def _variant(call: Call, name: str) -> str:
 def choose(call: Call, strict: str | None) -> Choice | None:
     problem, library = call.problem, call.library
     for name, chosen_by in ranking(call, strict):
-        if not eligibility.objections(name, problem, library, strict=strict is not None):
+        if not eligibility.unsupported_reasons(name, problem, library, strict=strict is not None):
             is_unchecked = strict is not None and registry.get(name).checks_results
             variant = UNCHECKED if is_unchecked else _variant(call, name)
             kernel = eligibility.prepare(name, problem, library, variant)
@@ -92,7 +92,7 @@ def _on_a_gpu(call: Call, winner: str | None, chosen_by: str) -> str | None:
         return (
             f"The modules of bnorm.torch run PyTorch's own operator here. {how_to_prefer('cudnn')}."
         )
-    if call.problem.is_varied or (
+    if call.problem.has_batch_options or (
         chosen_by == "tuning" and tuning.kernels_won(call.problem, call.library)
     ):
         return None
@@ -111,7 +111,7 @@ def decision(
     against: dict[str, list[str]],
     **details: Any,
 ) -> Decision:
-    """Return the record of a choice. `against` holds each back end's objections."""
+    """Return the record of a choice. `against` holds the reasons against each back end."""
     rejected = {}
     for name, reasons in against.items():
         named_another = [] if strict in (None, name) else [f"backend= names {strict}"]
@@ -127,7 +127,7 @@ def decision(
 def describe(call: Call, strict: str | None, choice: Choice | None) -> Decision:
     winner, chosen_by, kernel = choice or (None, None, None)
     against = {
-        name: eligibility.objections(
+        name: eligibility.unsupported_reasons(
             name, call.problem, call.library, strict=name == strict, complete=True
         )
         for name in registry.ORDER

@@ -21,7 +21,7 @@ def switches(name: str, op: str | None) -> list[str]:
     ]
 
 
-def objections(
+def unsupported_reasons(
     name: str, problem: Problem, library: Library, *, strict: bool = False, complete: bool = False
 ) -> list[str]:
     """Return the reasons why a back end cannot serve. An empty list means that it can.
@@ -32,7 +32,7 @@ def objections(
     backend = registry.get(name)
     found = [] if strict else switches(name, problem.op)
     is_off = bool(found) and bool(switches(name, None))
-    found += backend.support.objections(problem)
+    found += backend.support.unsupported_reasons(problem)
     if problem.device_type == "cuda" and not strict:
         found += library.switches(name)
     if is_off or problem.device_type not in backend.support.devices or (found and not complete):
@@ -41,7 +41,7 @@ def objections(
         return [*found, fault]
     if complete and _last_failure.get(name, (None,))[0] == problem:
         found.append(_last_failure[name][1])
-    return found + backend.objections(problem)
+    return found + backend.unsupported_reasons(problem)
 
 
 def _kernel(name: str, library: Library, variant: str, problem: Problem) -> Kernel:
@@ -60,7 +60,7 @@ def prepare(name: str, problem: Problem, library: Library, variant: str) -> Kern
     """
     kernel = functools.partial(_kernel, name, library, variant)
     try:
-        if problem.is_varied and problem.op == "backward":
+        if problem.has_batch_options and problem.op == "backward":
             return sections.prepare_backward(problem, library, kernel)
         return kernel(problem)
     except Exception as error:

@@ -9,8 +9,8 @@ from bnorm.arrays import Library
 from bnorm.backend import registry
 from bnorm.backend.base import Backend, NotInstalledError
 from bnorm.definition.problem import Problem
-from bnorm.dispatch import cache, miniatures
-from bnorm.dispatch.trial import Trial
+from bnorm.dispatch import cache, self_tests
+from bnorm.dispatch.probe import Probe
 from bnorm.host import process
 
 
@@ -20,7 +20,7 @@ class Health(NamedTuple):
 
 
 _known: dict[str, Health] = {}
-_checked: set[Hashable] = set()  # It has the names of back ends, and the miniatures of kernels.
+_checked: set[Hashable] = set()  # It has the names of back ends, and the self-tests of kernels.
 _lock = process.Lock()
 
 
@@ -80,7 +80,7 @@ def _known_answer(backend: Backend, library: Library, device: str) -> str | None
         for problem, then in ((forward, forward.backward(backend.name)), (infer, None)):
             backward = backend.prepare(then, library) if then else None
             kernels = backend.prepare(problem, library), backward
-            if fault := Trial(problem, library).disagreement(*kernels):
+            if fault := Probe(problem, library).disagreement(*kernels):
                 return f"it failed the known-answer check: in {problem.op}, {fault}"
     return None
 
@@ -109,11 +109,11 @@ def checked(name: str, library: Library, device: str) -> Health:
 def check_kernel(name: str, problem: Problem, library: Library) -> None:
     """Try the machine code that this problem would run, once. A wrong answer drops the back end."""
     backend = registry.get(name)
-    miniature = backend.miniature(problem)
-    if miniature is None or (name, miniature) in _checked or library.is_capturing(problem.device):
+    self_test = backend.self_test(problem)
+    if self_test is None or (name, self_test) in _checked or library.is_capturing(problem.device):
         return
-    small, variant = miniature
-    if fault := miniatures.fault_of(backend.prepare(small, library, variant), small, library):
+    small, variant = self_test
+    if fault := self_tests.fault_of(backend.prepare(small, library, variant), small, library):
         drop(name, f"it failed the known-answer check: in {problem.op}, {fault}")
         raise RuntimeError(fault)
-    _checked.add((name, miniature))
+    _checked.add((name, self_test))

@@ -27,8 +27,8 @@ def predict(call: Call, strict: str | None, cudnn_version: str | None) -> Decisi
     against = {}
     for name in registry.ORDER:
         against[name] = [] if name == strict else eligibility.switches(name, problem.op)
-        against[name] += registry.get(name).support.objections(problem)
-    against["cudnn"] += rules.objections(problem, version)
+        against[name] += registry.get(name).support.unsupported_reasons(problem)
+    against["cudnn"] += rules.unsupported_reasons(problem, version)
     ranking = choice.ranking(call, strict, measured=False)
     winner, chosen_by = next((pair for pair in ranking if not against[pair[0]]), (None, None))
     return choice.decision(call, strict, winner, chosen_by, against, prediction=True)

@@ -14,8 +14,8 @@ from bnorm.backend import registry
 from bnorm.backend.base import DEFAULT, Kernel
 from bnorm.definition.problem import Problem
 from bnorm.dispatch import cache, eligibility, health, store
+from bnorm.dispatch.probe import Probe
 from bnorm.dispatch.store import Timing
-from bnorm.dispatch.trial import Trial
 from bnorm.host import process
 from bnorm.host.timing import interleaved_medians
 
@@ -26,7 +26,7 @@ lock = process.Lock()
 
 def is_tunable(problem: Problem) -> bool:
     is_served = problem.device_type in ("cpu", "cuda")
-    is_plain = not (problem.sparse or problem.is_varied or problem.stage)
+    is_plain = not (problem.sparse or problem.has_batch_options or problem.stage)
     return is_served and is_plain and problem.size > 0
 
 
@@ -89,7 +89,7 @@ def _backward(problem: Problem, library: Library, name: str, variant: str) -> Ke
     """Return the backward that would follow a forward on this back end."""
     then = problem.backward(name)
     for candidate in (name, *registry.ORDER):
-        if not eligibility.objections(candidate, then, library):
+        if not eligibility.unsupported_reasons(candidate, then, library):
             return eligibility.prepare(
                 candidate, then, library, variant if candidate == name else DEFAULT
             )
@@ -101,7 +101,7 @@ def _candidates(
 ) -> dict[tuple[str, str], tuple[Kernel, Kernel | None]]:
     found, seen = {}, set()
     for name in registry.ORDER:
-        if eligibility.objections(name, problem, library):
+        if eligibility.unsupported_reasons(name, problem, library):
             continue
         for variant in registry.get(name).variants(problem):
             forward = eligibility.prepare(name, problem, library, variant)
@@ -117,16 +117,16 @@ def measure(
     problem: Problem, library: Library, after_round: Callable[[], None] = lambda: None
 ) -> bool:
     """Time every eligible back end on scratch data. Return whether the result reached the disk."""
-    needed, free = Trial.nbytes(problem), process.free_memory()
+    needed, free = Probe.nbytes(problem), process.free_memory()
     if problem.device == "cpu" and free is not None and needed > free:
         raise MemoryError(f"tuning needs about {needed:,} bytes, and {free:,} are free")
-    trial = Trial(problem, library)
+    probe = Probe(problem, library)
     sides, rejected = {}, []
     for (name, variant), kernels in _candidates(problem, library).items():
-        if fault := trial.disagreement(*kernels):
+        if fault := probe.disagreement(*kernels):
             rejected.append(Timing(name, variant, None, fault))
         else:
-            sides[name, variant] = functools.partial(trial.run, *kernels)
+            sides[name, variant] = functools.partial(probe.run, *kernels)
     finish = functools.partial(library.synchronize, problem.device)
     medians = interleaved_medians(sides, ROUNDS, finish, after_round)
     timed = [Timing(*side, medians[side]) for side in sorted(medians, key=medians.__getitem__)]

@@ -13,7 +13,7 @@ from bnorm.arrays import Array
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.arrays.numpy_arrays import dtype_name, dtype_named
 from bnorm.call import check
-from bnorm.definition import activations, conventions, variations
+from bnorm.definition import activations, batching, conventions
 from bnorm.definition.conventions import FROM_CONVENTION
 from bnorm.definition.layout import Axis
 from bnorm.definition.operands import Grads, Inputs, Options
@@ -96,7 +96,7 @@ class BatchNorm(Layer):
             rule.momentum if momentum is FROM_CONVENTION else conventions.check_momentum(momentum)
         )
         self.axis, self.activation = axis, activation
-        self.ghost, self.renorm = variations.check_ghost(ghost), variations.check_limits(renorm)
+        self.ghost, self.renorm = batching.check_ghost(ghost), batching.check_limits(renorm)
         self.backend = None if backend is None else settings.backend_name(backend, "backend")
         self.fix_gamma = rule.name == "mxnet" if fix_gamma is None else fix_gamma
         self.use_global_stats, self.lock_gamma_beta = use_global_stats, lock_gamma_beta
@@ -146,7 +146,7 @@ class BatchNorm(Layer):
         if not isinstance(training, bool | np.bool_):
             raise BadTypeError(f"training is of type {type(training).__name__}; use True or False")
         inputs = Inputs(x, None if self.fix_gamma else self.weight, self.bias, residual=residual)
-        options = Options(self.axis, self.eps, self.activation, self.backend, variations.of(mask))
+        options = Options(self.axis, self.eps, self.activation, self.backend, batching.of(mask))
         step = steps.train if training and not self.use_global_stats else steps.use_stored
         check.refuse_gradients(inputs.x, inputs.weight, inputs.bias, inputs.residual)
         y, mean, var, last = step(self, inputs, options, out)

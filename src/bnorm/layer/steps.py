@@ -12,11 +12,11 @@ from bnorm import arrays, functional
 from bnorm.arrays import NUMPY, Array, changes
 from bnorm.arrays.base import Form
 from bnorm.call import check, run
-from bnorm.definition import conventions, running, variations
+from bnorm.definition import batching, conventions, running
+from bnorm.definition.batching import BatchOptions
 from bnorm.definition.description import Call
 from bnorm.definition.operands import Grads, Inputs, Options
 from bnorm.definition.problem import GRADIENTS
-from bnorm.definition.variations import Variation
 from bnorm.errors import BadValueError
 from bnorm.functional import Saved
 from bnorm.host import process
@@ -58,28 +58,38 @@ def _in_kernel_order(call: Call, values: np.ndarray) -> Array:
 
 def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
     # Whatever could stop the update is found before y is written.
-    mask, limits = (options.variation or Variation()).mask, variations.check_limits(layer.renorm)
-    options = options._replace(variation=variations.of(mask, layer.ghost, limits))
+    mask, limits = (
+        (options.batch_options or BatchOptions()).mask,
+        batching.check_limits(layer.renorm),
+    )
+    options = options._replace(batch_options=batching.of(mask, layer.ghost, limits))
     plan = run.plan_forward("forward", inputs, options, out)
-    call, variation = plan.call, run.checked(plan, options.variation)
+    call, batch_options = plan.call, run.checked(plan, options.batch_options)
     _check_statistics(layer, call)
-    if variation and limits:
+    if batch_options and limits:
         stored = (_in_kernel_order(call, each) for each in (layer.running_mean, layer.running_var))
-        variation = variation._replace(renorm=(*stored, *limits))
+        batch_options = batch_options._replace(renorm=(*stored, *limits))
     rule = conventions.named(layer.convention)
-    count = int(variation.mask.sum()) if variation and mask is not None else call.problem.count
+    count = (
+        int(batch_options.mask.sum()) if batch_options and mask is not None else call.problem.count
+    )
     correction = running.correction(rule, count)
     momentum = conventions.check_momentum(layer.momentum)
 
-    y, tape = run.taped(plan, inputs, out, variation)
-    saved = Saved(tape, inputs.x, inputs.residual)
+    y, context = run.taped(plan, inputs, out, batch_options)
+    saved = Saved(context, inputs.x, inputs.residual)
     mean, var = saved.mean, saved.var
     if saved.count:
         with _lock:
             factor = running.factor(rule, momentum, layer.num_batches_tracked)
             _update(layer, np.asarray(mean), np.asarray(var), factor, correction)
-    kept = {"stats": tape.stats, "mask": tape.workspace, "x": inputs.x, "residual": saved._residual}
-    kept["positions"] = tape.mask
+    kept = {
+        "stats": context.stats,
+        "mask": context.workspace,
+        "x": inputs.x,
+        "residual": saved._residual,
+    }
+    kept["positions"] = context.mask
     return Step(y, mean, var, LastCall(get_ident(), lambda: saved, kept))
 
 
@@ -131,9 +141,9 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
         return Step(y, mean, var, LastCall(get_ident(), None, {}))
 
     mask = None
-    if options.variation is not None:  # which `infer` has checked
-        mask = copy.deepcopy(arrays.borrow(options.variation.mask))
-        options = options._replace(variation=Variation(mask))
+    if options.batch_options is not None:  # which `infer` has checked
+        mask = copy.deepcopy(arrays.borrow(options.batch_options.mask))
+        options = options._replace(batch_options=BatchOptions(mask))
     stamps = changes.stamp(x), changes.stamp(residual if options.activation else None)
 
     def saved() -> Saved:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from bnorm.definition import conventions, variations
+from bnorm.definition import batching, conventions
 from bnorm.errors import BadTypeError, BadValueError, UnsupportedError
 from bnorm.torch import internals
 from bnorm.torch.layers import takeover
@@ -20,8 +20,8 @@ Where = str | Callable[[str, nn.Module], object] | None
 _FLAGS = ("frozen", "skip_nonfinite", "update_once")
 _CHECKS: dict[str, Callable[[Any], object]] = {
     "momentum": conventions.check_momentum,
-    "ghost": variations.check_ghost,
-    "renorm": variations.check_limits,
+    "ghost": batching.check_ghost,
+    "renorm": batching.check_limits,
 }
 
 

@@ -124,7 +124,7 @@ def _choose(request: Request, is_fused: bool) -> tuple[Route, str]:
         return Route.KERNELS if sync.can_stage(request) else Route.SYNC_FORMULAS, leaving.UNSERVED
     # Whatever looks into a fused model finds the stock model. The compiler also merges PyTorch's
     # operator with what follows, which it cannot do with ours.
-    passes_for_stock = is_fused and options.activation is None and options.variation is None
+    passes_for_stock = is_fused and options.activation is None and options.batch_options is None
     if internals.transforms_active() or internals.in_forward_mode():
         is_stock = passes_for_stock and stock.can_call(request)
         return Route.STOCK if is_stock else Route.FORMULAS, _WATCHED
@@ -144,7 +144,7 @@ def _choose(request: Request, is_fused: bool) -> tuple[Route, str]:
 
 
 def _in_stock_order(request: Request) -> Request:
-    if not request.is_twin:
+    if not request.torch_compatible:
         return request
     return request._replace(inputs=request.inputs._replace(x=stock.in_its_order(request.inputs.x)))
 
@@ -155,7 +155,7 @@ def _on_kernels(request: Request, record: Record | None) -> Tensor:
         conditions = request.key.conditions, is_grad_enabled(), not record
         request = request._replace(key=Key(request.key.arrays, conditions))
     x, weight, bias, _, _, residual = request.inputs
-    is_plain = residual is None and request.options.variation is None
+    is_plain = residual is None and request.options.batch_options is None
     if is_plain and x.is_cpu and request.needs_gradient and request.options.activation is None:
         likely = () if record is None else record["likely"]
         ahead.for_training(dtype_name(x.dtype), likely, settings.current())
@@ -176,7 +176,7 @@ def _in_operations(route: Route, request: Request) -> Tensor:
             return indirect.by_stock(request)
         case Route.LEFT:
             return indirect.by_stock(
-                stock.with_stock_factor(request) if request.is_twin else request
+                stock.with_stock_factor(request) if request.torch_compatible else request
             )
         case Route.OPERATOR:
             return indirect.run(library.forward, _in_stock_order(request))
@@ -191,7 +191,7 @@ def _in_operations(route: Route, request: Request) -> Tensor:
 def _on_stock(request: Request, record: Record | None, reason: str) -> Tensor:
     """Take the route `LEFT`, and let the next call like this one come straight to the operator."""
     inputs, options = request.inputs, request.options
-    recomputes = record is not None and record["recompute"] and options.variation is None
+    recomputes = record is not None and record["recompute"] and options.batch_options is None
     if recomputes and request.needs_gradient and inputs.x.numel():
         bare = request._replace(
             inputs=inputs._replace(residual=None), options=options._replace(activation=None)
@@ -222,7 +222,11 @@ def _dispatch(request: Request, record: Record | None) -> Tensor:
         route, reason = Route.LEFT, leaving.UNSERVED
     except (BadShapeError, BadTypeError) as error:
         # PyTorch may take what bnorm refuses, and otherwise raises what the model's code expects.
-        if record is None or request.peers or not (request.is_twin and stock.can_call(request)):
+        if (
+            record is None
+            or request.peers
+            or not (request.torch_compatible and stock.can_call(request))
+        ):
             raise
         route, reason = Route.STOCK, f"bnorm does not take its arguments: {error}"
 

@@ -23,8 +23,8 @@ class CuDnn(Backend):
         self.binding = api.load()
         return f"cuDNN {'.'.join(map(str, self.binding.version))}"
 
-    def objections(self, problem: Problem) -> list[str]:
-        return rules.objections(problem, self.binding.version)
+    def unsupported_reasons(self, problem: Problem) -> list[str]:
+        return rules.unsupported_reasons(problem, self.binding.version)
 
     def prepare(self, problem: Problem, library: Library, variant: str = DEFAULT) -> Kernel:
         return calls.prepare(self.binding, problem, library)

@@ -7,7 +7,7 @@ from bnorm.arrays.base import Form
 from bnorm.backend.base import Kernel
 from bnorm.backend.cudnn import api, rules
 from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs
 from bnorm.definition.problem import Problem
 
 
@@ -16,7 +16,7 @@ class _Prepared:
         self.cudnn, self.problem, self.library = cudnn, problem, library
         order, dims, self.mode = rules.shape(problem)
         self.tensor, self.per_channel = cudnn.descriptors(order, problem.dtype, dims, self.mode)
-        # This differs from the caller's eps only if that is the minimum's float32 spelling.
+        # This differs from the caller's eps only if that is the minimum's float32 alias.
         self.eps = max(problem.eps, rules.min_epsilon(cudnn.version))
 
         # Per-channel arrays and blending factors are float32 unless the data is float64.
@@ -60,7 +60,7 @@ class _Prepared:
             if stats is not None:
                 statistics.fill(stats, mean, var, problem.eps, weight, bias)
 
-    def backward(self, given: Upstream, out: Grads) -> None:
+    def backward(self, given: BackwardInputs, out: Grads) -> None:
         problem, library = self.problem, self.library
         x, dy, stats = given.x, given.dy, given.stats
         dx, dweight, dbias, _ = out

@@ -38,7 +38,7 @@ def min_epsilon(version: api.Version) -> float:
     return 1e-5 if version < (7, 5, 0) else 0.0
 
 
-def objections(problem: Problem, version: api.Version) -> list[str]:
+def unsupported_reasons(problem: Problem, version: api.Version) -> list[str]:
     found = []
     # Compared as float32, because that is how ONNX writes 1e-5, and it falls just short.
     if np.float32(min(problem.eps, 1.0)) < np.float32(minimum := min_epsilon(version)):

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support, UpdateKernel
-from bnorm.definition.operands import Running
+from bnorm.definition.operands import RunningStats
 from bnorm.definition.problem import Problem
 
 
 class Native(Backend):
     name = "native"
-    support = Support(variations=True)
+    support = Support(batch_options=True)
 
     def load(self) -> str:
         from bnorm.backend.native import building, compiler
@@ -36,7 +36,7 @@ class Native(Backend):
         )
 
     def prepare_update(
-        self, problem: Problem, library: Library, running: Running, count: int
+        self, problem: Problem, library: Library, running: RunningStats, count: int
     ) -> UpdateKernel:
         from bnorm.backend.native import launch
 

@@ -75,12 +75,12 @@ class Schedule(NamedTuple):
     """The rest of what stays the same from call to call."""
 
     is_backward: bool
-    is_varied: bool
+    has_batch_options: bool
     eps: float
     parameter: float  # the activation's
     values: float  # in a channel
-    run_groups: int  # with a variation, `groups` counts those of every run
-    run_rows: int
+    ghost_groups: int  # with batch options, `groups` counts those of every ghost batch
+    ghost_rows: int
     mask_pitch: int  # bytes of the mask for each row
     pitch: int
     block: int
@@ -135,7 +135,7 @@ class Update(NamedTuple):
 ADDRESSES = (
     *("stats", "x", "dy", "out", "weight", "bias", "mean", "var", "counter"),
     *("residual", "second", "means"),
-    *("mask", "flags", "samples", "renorm"),  # Only a variation has these. See `masks`.
+    *("mask", "flags", "samples", "renorm"),  # Only batch options have these. See `masks`.
 )
 SAMPLES = 8  # from which a channel's mean is guessed
 _FIXED = Tiling._fields + Schedule._fields + Functions._fields + Update._fields

@@ -11,13 +11,13 @@ from bnorm.arrays.base import no_memory
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend.base import Kernel, UpdateKernel
 from bnorm.backend.native import compiler, job, masks, scheduling, team
-from bnorm.definition.operands import Grads, Inputs, Running, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs, RunningStats
 from bnorm.definition.problem import Problem
 from bnorm.definition.running import correction
 from bnorm.definition.statistics import COUNT, SECTION
 
 _NO_UPDATE = job.Update()
-_NO_VARIATION = (0, 0, 0, 0)
+_NO_BATCH_OPTIONS = (0, 0, 0, 0)
 _LARGEST = {
     "float64": sys.float_info.max,
     "float32": 2.0**128 - 2.0**104,
@@ -45,11 +45,11 @@ def _addresses_of(problem: Problem) -> set[str]:
     return {"x", *(name for name, is_there in has.items() if is_there)}
 
 
-def _buffers_of(running: Running) -> set[str]:
+def _buffers_of(running: RunningStats) -> set[str]:
     return {"mean", "var"} if running.counter is None else {"mean", "var", "counter"}
 
 
-def _update_of(running: Running, count: int) -> job.Update:
+def _update_of(running: RunningStats, count: int) -> job.Update:
     dtype = dtype_name(running.mean.dtype)
     return job.Update(
         lock=ctypes.addressof(_turns),
@@ -92,7 +92,7 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
 
     # Both are written out, since a loop here would show in the cost of a small call.
     def forward(
-        inputs: Inputs, y: Array, stats: Array, variation: tuple[int, ...] = _NO_VARIATION
+        inputs: Inputs, y: Array, stats: Array, batch_options: tuple[int, ...] = _NO_BATCH_OPTIONS
     ) -> None:
         x, weight, bias, mean, var, residual = inputs
         launch(
@@ -108,10 +108,10 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
             0 if residual is None else at(residual) or no_memory(),
             0,
             0,
-            *variation,
+            *batch_options,
         )
 
-    def backward(given: Upstream, out: Grads) -> None:
+    def backward(given: BackwardInputs, out: Grads) -> None:
         x, dy, residual, stats, _, joined, mask = given
         mask = None if mask is None else masks.padded(mask, problem, tiling)
         means = None if joined is None else joined.means
@@ -127,10 +127,12 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
             0 if residual is None else at(residual) or no_memory(),
             0 if dresidual is None else at(dresidual) or no_memory(),
             0 if means is None else host_at(means),
-            *(_NO_VARIATION if mask is None else (host_at(mask), flags, 0, 0)),
+            *(_NO_BATCH_OPTIONS if mask is None else (host_at(mask), flags, 0, 0)),
         )
 
-    def varied(inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array) -> None:
+    def with_batch_options(
+        inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array
+    ) -> None:
         samples = None
         if mask is not None and not problem.frozen:
             samples = masks.samples(mask, problem, sections[COUNT::SECTION, 0])
@@ -140,7 +142,7 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         )
         forward(inputs, y, sections, (mask_at, flags, *others))
 
-    def with_update(running: Running) -> Callable[..., None]:
+    def with_update(running: RunningStats) -> Callable[..., None]:
         given = _addresses_of(problem) | _buffers_of(running)
         return bind(given, _update_of(running, problem.count))
 
@@ -149,20 +151,20 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         backward,
         scheduling.describe(tiling, schedule),
         job.RECORD.itemsize,
-        varied=varied,
+        with_batch_options=with_batch_options,
         by_address=bind(_addresses_of(problem)),
         with_update=with_update,
     )
 
 
 def prepare_update(
-    problem: Problem, library: Library, running: Running, count: int
+    problem: Problem, library: Library, running: RunningStats, count: int
 ) -> UpdateKernel:
     core, functions = _functions({"core": job.Spec("core", problem.dtype).core})
     fixed = _update_of(running, count)._asdict() | functions._asdict()
     pack = job.packer(fixed | {"channels": problem.channels}, {"stats", *_buffers_of(running)}, 0)
 
-    def update(stats: Array, running: Running) -> None:
+    def update(stats: Array, running: RunningStats) -> None:
         buffers = running.mean, running.var, running.counter
         addresses = (library.address(buffer) for buffer in buffers if buffer is not None)
         core(pack(NUMPY.address(stats), *addresses))

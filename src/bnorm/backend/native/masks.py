@@ -30,12 +30,12 @@ def padded(mask: np.ndarray, problem: Problem, tiling: Tiling) -> np.ndarray:
 
 
 def samples(mask: np.ndarray, problem: Problem, counts: np.ndarray) -> np.ndarray:
-    """Return the places of some true values of each run's first channel, or -1 for none."""
+    """Return the places of some true values of each ghost batch's first channel, or -1 for none."""
     true = mask.nonzero()[0]
     if not len(true):
         return np.full((len(counts), SAMPLES), -1)
     ranks = (counts.cumsum() - counts)[:, None] + counts[:, None] * _SPREAD
     row, column = np.divmod(true.take(ranks.astype(np.int64), mode="clip"), problem.inner)
-    places = row % problem.run_rows * (problem.channels * problem.inner) + column
+    places = row % problem.ghost_rows * (problem.channels * problem.inner) + column
     places[counts == 0] = -1
     return places

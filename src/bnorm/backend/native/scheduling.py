@@ -3,7 +3,7 @@
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.backend.base import DEFAULT
 from bnorm.backend.native import job, masks, processor
-from bnorm.backend.native.tiling import for_team, shares_rows, tile, tile_in_order, tile_run
+from bnorm.backend.native.tiling import for_team, shares_rows, tile, tile_ghost, tile_in_order
 from bnorm.definition.problem import Problem, thread_count
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
@@ -58,19 +58,21 @@ def _seats(problem: Problem, variant: str) -> int:
     return min(problem.threads, most)
 
 
-def _threads_for_run(problem: Problem, variant: str) -> int:
-    return -(-_seats(problem, variant) // problem.runs)
+def _threads_for_ghost(problem: Problem, variant: str) -> int:
+    return -(-_seats(problem, variant) // problem.ghosts)
 
 
 def tiling_of(problem: Problem, variant: str) -> job.Tiling:
-    itemsize, threads = ITEMSIZES[problem.dtype], _threads_for_run(problem, variant)
-    if not problem.is_varied:
+    itemsize, threads = ITEMSIZES[problem.dtype], _threads_for_ghost(problem, variant)
+    if not problem.has_batch_options:
         first_phase, _ = _phases(problem)
         cut = tile if first_phase == job.SUM else tile_in_order
         return for_team(cut(*problem.shape, itemsize), threads)
-    run = tile_run(problem.run_rows, problem.channels, problem.inner, itemsize, problem.masked)
-    run = for_team(run, threads)
-    return run._replace(outer=problem.outer, groups=run.groups * problem.runs)
+    ghost = tile_ghost(
+        problem.ghost_rows, problem.channels, problem.inner, itemsize, problem.masked
+    )
+    ghost = for_team(ghost, threads)
+    return ghost._replace(outer=problem.outer, groups=ghost.groups * problem.ghosts)
 
 
 def _phases(problem: Problem) -> tuple[int, int]:
@@ -104,12 +106,12 @@ def _merged(tiling: job.Tiling, seats: int) -> int:
 def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Schedule:
     itemsize = ITEMSIZES[problem.dtype]
     first, last = _phases(problem)
-    rows = problem.run_rows if problem.is_varied else tiling.outer
+    rows = problem.ghost_rows if problem.has_batch_options else tiling.outer
     sweep_parts = -(-rows // tiling.sweep_rows) * tiling.pieces
     sum_parts = tiling.strips * tiling.parts if first == job.SUM else 1
     seats = min(_seats(problem, variant), tiling.groups * max(sum_parts, sweep_parts))
-    run = tiling._replace(groups=tiling.groups // problem.runs)
-    is_shared = shares_rows(run, _threads_for_run(problem, variant))
+    ghost = tiling._replace(groups=tiling.groups // problem.ghosts)
+    is_shared = shares_rows(ghost, _threads_for_ghost(problem, variant))
 
     # Taking a group through every phase finds it still in the cache for the second pass, but
     # there must be groups enough to keep the threads level.
@@ -123,7 +125,7 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
     near, stride = AHEAD // itemsize, tiling.stride
     if not tiling.planar:
         # Four rows are read at once, so each needs less of a lead.
-        has_whole_rows = tiling.groups == problem.runs
+        has_whole_rows = tiling.groups == problem.ghosts
         sum_ahead = near // 2 if has_whole_rows else stride
         map_ahead = near if stream and has_whole_rows else 2 * stride
     else:
@@ -136,7 +138,7 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         if stream and by_group and first == job.SUM and has_room:
             # Fetch the next group while this one is written, so memory works in both directions.
             map_ahead = tiling.group * tiling.inner
-    is_in_order = tiling.groups == problem.runs or (tiling.planar and tiling.outer <= 2)
+    is_in_order = tiling.groups == problem.ghosts or (tiling.planar and tiling.outer <= 2)
     if is_in_order and SMALL * processor.last_cache(seats) >= problem.nbytes:
         sum_ahead = map_ahead = 0
     tensors = {"x", "residual"}
@@ -146,18 +148,18 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
     )
     return job.Schedule(
         is_backward=problem.op == "backward",
-        is_varied=problem.is_varied,
+        has_batch_options=problem.has_batch_options,
         eps=problem.eps,
         parameter=problem.activation.parameter if problem.activation else 0.0,
         values=problem.count,
-        run_groups=tiling.groups // problem.runs,
-        run_rows=problem.run_rows,
+        ghost_groups=tiling.groups // problem.ghosts,
+        ghost_rows=problem.ghost_rows,
         mask_pitch=masks.pitch(tiling),
         pitch=tiling.pitch,
         block=tiling.block,
         strips=tiling.strips,
         sweep_parts=sweep_parts,
-        across=is_shared and problem.runs == 1,
+        across=is_shared and problem.ghosts == 1,
         merged=tiling.pitch if by_group else _merged(tiling, seats),
         seats=seats,
         by_group=by_group,

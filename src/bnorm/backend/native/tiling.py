@@ -35,11 +35,11 @@ MAX_PARTS = 1024
 def tile(outer: int, channels: int, inner: int, itemsize: int) -> Tiling:
     if channels == 1:
         outer, inner = 1, outer * inner
-    return tile_run(outer, channels, inner, itemsize, masked=False)
+    return tile_ghost(outer, channels, inner, itemsize, masked=False)
 
 
-def tile_run(outer: int, channels: int, inner: int, itemsize: int, masked: bool) -> Tiling:
-    """Cut one run. Rows stay rows, since the last run has fewer and a mask is read by row."""
+def tile_ghost(outer: int, channels: int, inner: int, itemsize: int, masked: bool) -> Tiling:
+    """Cut one ghost batch. Rows stay rows, since the last has fewer and a mask is read by row."""
     shortest_plane = LANES if masked else max(LANES, PLANE_PER_ROW * outer)
     if inner > WIDEST_COLUMNS or inner >= shortest_plane:
         return _planes(outer, channels, inner, itemsize)

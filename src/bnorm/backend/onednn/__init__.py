@@ -9,7 +9,7 @@ from bnorm.backend import reference
 from bnorm.backend.base import DEFAULT, UNCHECKED, Backend, Kernel, Support
 from bnorm.backend.onednn import api, checks, openmp, primitive
 from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs
 from bnorm.definition.problem import Problem
 from bnorm.host import process
 
@@ -82,7 +82,7 @@ def _prepare(dnnl: api.Binding, problem: Problem, library: Library, is_checked: 
         return workspace
 
     @np.errstate(all="ignore")
-    def backward(given: Upstream, out: Grads) -> None:
+    def backward(given: BackwardInputs, out: Grads) -> None:
         has_no_mask = problem.activation and given.workspace is None  # The reference ran forward.
         if has_no_mask or is_wrong(given.stats[statistics.MEAN], given.stats[statistics.VAR]):
             return exact.backward(given, out)
@@ -114,7 +114,7 @@ class OneDnn(Backend):
         self._dnnl = api.load()
         return self._dnnl.version
 
-    def objections(self, problem: Problem) -> list[str]:
+    def unsupported_reasons(self, problem: Problem) -> list[str]:
         found = []
         if problem.op == "backward":
             if "x" not in problem.needs:

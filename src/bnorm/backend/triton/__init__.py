@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, NotInstalledError, Support, UpdateKernel
 from bnorm.backend.triton import grids
-from bnorm.definition.operands import Running
+from bnorm.definition.operands import RunningStats
 from bnorm.definition.problem import Problem
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Triton(Backend):
     def support(self) -> Support:  # type: ignore[override]
         """Triton's interpreter also takes arrays on the CPU."""
         devices = ("cuda", "cpu") if _is_interpreted() else ("cuda",)
-        return Support(devices, dtypes=("float32", "float16", "bfloat16"), variations=True)
+        return Support(devices, dtypes=("float32", "float16", "bfloat16"), batch_options=True)
 
     def load(self) -> str:
         for package in ("triton", "torch"):  # Triton reaches the driver through PyTorch
@@ -59,12 +59,12 @@ class Triton(Backend):
         compiler = _compiler(library, problem.device)
         return launch.prepare(problem, library, compiler, may_merge=variant != _UNMERGED)
 
-    def miniature(self, problem: Problem) -> tuple[Problem, str]:
-        small, merges = grids.miniature(problem)
+    def self_test(self, problem: Problem) -> tuple[Problem, str]:
+        small, merges = grids.self_test(problem)
         return small, DEFAULT if merges else _UNMERGED
 
     def prepare_update(
-        self, problem: Problem, library: Library, running: Running, count: int
+        self, problem: Problem, library: Library, running: RunningStats, count: int
     ) -> UpdateKernel:
         from bnorm.backend.triton import launch
 

@@ -30,7 +30,7 @@ class Grid(NamedTuple):
     """The arguments that every tiled kernel takes. See `kernels.tiles`."""
 
     outer: int
-    run_rows: int
+    ghost_rows: int
     channels: int
     inner: int
     width: int
@@ -45,12 +45,12 @@ class Grid(NamedTuple):
         return self.channels if self.PLANAR else divide_up(self.channels, self.COLUMNS)
 
     @property
-    def runs(self) -> int:
-        return divide_up(self.outer, self.run_rows)
+    def ghosts(self) -> int:
+        return divide_up(self.outer, self.ghost_rows)
 
     @property
     def programs(self) -> int:
-        return self.runs * self.groups * self.splits
+        return self.ghosts * self.groups * self.splits
 
     @property
     def most_merged(self) -> int:
@@ -65,16 +65,18 @@ def divide_up(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def grid(outer: int, channels: int, inner: int, widest_vector: int, run_rows: int = 0) -> Grid:
-    planar, run_rows = inner > 1, run_rows or outer
+def grid(outer: int, channels: int, inner: int, widest_vector: int, ghost_rows: int = 0) -> Grid:
+    planar, ghost_rows = inner > 1, ghost_rows or outer
     length = inner if planar else channels
     vector = math.gcd(length, widest_vector)
     columns = vector if planar else min(1 << (channels - 1).bit_length(), _WIDEST_COLUMNS)
     rows = min(_TILE if planar else _TILE_OF_COLUMNS, _MOST_VECTORS * vector) // columns
-    cut = Grid(outer, run_rows, channels, inner, length // vector, 1, planar, vector, rows, columns)
+    cut = Grid(
+        outer, ghost_rows, channels, inner, length // vector, 1, planar, vector, rows, columns
+    )
 
-    tiles = divide_up(run_rows * cut.width if planar else run_rows, rows)
-    splits = min(divide_up(tiles, _LEAST_TILES), divide_up(_PROGRAMS, cut.runs * cut.groups))
+    tiles = divide_up(ghost_rows * cut.width if planar else ghost_rows, rows)
+    splits = min(divide_up(tiles, _LEAST_TILES), divide_up(_PROGRAMS, cut.ghosts * cut.groups))
     if cut.most_merged * cut.groups >= _PROGRAMS // 2:
         splits = min(splits, cut.most_merged)
     return cut._replace(splits=max(splits, divide_up(tiles, _MOST_TILES)))
@@ -84,13 +86,13 @@ def widest_vector(problem: Problem) -> int:
     return ALIGNMENT // ITEMSIZES[problem.dtype]
 
 
-def miniature(problem: Problem) -> tuple[Problem, bool]:
+def self_test(problem: Problem) -> tuple[Problem, bool]:
     """Return the smallest problem with two splits that runs the same machine code.
 
     The flag says whether the second pass is to add the splits' sums itself, as it does here.
     """
     widest = widest_vector(problem)
-    cut = grid(*problem.shape, widest, problem.run_rows)
+    cut = grid(*problem.shape, widest, problem.ghost_rows)
     if cut.PLANAR:
         shape = 2 * cut.ROWS // 3 + 1, 2, 3 * cut.VEC
     else:
@@ -100,4 +102,4 @@ def miniature(problem: Problem) -> tuple[Problem, bool]:
     outer, channels, inner = shape
     small = problem._replace(outer=outer, channels=channels, inner=inner, batch=outer, eps=1e-3)
     small = small._replace(ghost=None, activation=parse(problem.activation_name), threads=1)
-    return small._replace(forward_backend=None), cut.merges and not problem.is_varied
+    return small._replace(forward_backend=None), cut.merges and not problem.has_batch_options

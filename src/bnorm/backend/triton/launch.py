@@ -15,7 +15,7 @@ from bnorm.backend.triton.binding import Compiler, Launch
 from bnorm.backend.triton.grids import ALIGNMENT
 from bnorm.backend.triton.kernels import activations, backward, forward, running
 from bnorm.definition.activations import TABLE
-from bnorm.definition.operands import Grads, Inputs, Running, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs, RunningStats
 from bnorm.definition.problem import GRADIENTS, Problem
 
 _TENSORS = ("x", "dy", "residual", "y", "kept_g", "dx", "dresidual", "truth")
@@ -49,7 +49,7 @@ class _Update(NamedTuple):
 _KIND = _Update._fields.index("kind")
 
 
-def _update(compiler: Compiler, given: Running | None, other: Any) -> _Update:
+def _update(compiler: Compiler, given: RunningStats | None, other: Any) -> _Update:
     unused = compiler.unused(other)
     if given is None:
         return _Update(unused, unused, unused)
@@ -81,8 +81,8 @@ class _Prepared:
         self, problem: Problem, library: Library, compiler: Compiler, vector: int, may_merge: bool
     ) -> None:
         self.problem, self.library, self.compiler = problem, library, compiler
-        self.grid = grid = grids.grid(*problem.shape, vector, problem.run_rows)
-        self.merges = may_merge and grid.merges and not problem.is_varied
+        self.grid = grid = grids.grid(*problem.shape, vector, problem.ghost_rows)
+        self.merges = may_merge and grid.merges and not problem.has_batch_options
         name, parameter = problem.activation or ("identity", 0.0)
         self.bound = grid._asdict() | {"ACTIVATION": getattr(activations, name)}
         self.bound |= {"parameter": parameter, "CHANNELS": _CHANNELS}
@@ -96,15 +96,15 @@ class _Prepared:
     def _bind(self, kernel: Any, **arrays: str | None) -> Launch:
         grid, arrays = self.grid, self.arrays | arrays
         if "PLANAR" not in kernel.arg_names:
-            programs = grid.runs * grids.divide_up(grid.channels, _CHANNELS)
+            programs = grid.ghosts * grids.divide_up(grid.channels, _CHANNELS)
             return self.compiler.bind(kernel, programs, arrays, (), self.bound)
         aligned = _TENSORS if grid.VEC > 1 else ()
         return self.compiler.bind(kernel, grid.programs, arrays, aligned, self.bound)
 
     def _scratch(self, rows: int) -> Callable[[], Array]:
-        """Return a maker of blocks with so many rows for each run."""
+        """Return a maker of blocks with so many rows for each ghost batch."""
         problem = self.problem
-        return self.library.block_maker(rows * self.grid.runs, problem.channels, problem.device)
+        return self.library.block_maker(rows * self.grid.ghosts, problem.channels, problem.device)
 
     @functools.cached_property
     def _unaligned(self) -> Self:
@@ -134,7 +134,9 @@ class _Forward(_Prepared):
                 stats=None if problem.op == "infer" else "float64",
             )
 
-    def varied(self, inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array) -> None:
+    def with_batch_options(
+        self, inputs: Inputs, y: Array, sections: Array, mask: Array, renorm: Array
+    ) -> None:
         self(inputs, y, sections, None, mask, renorm)
 
     def __call__(
@@ -142,7 +144,7 @@ class _Forward(_Prepared):
         inputs: Inputs,
         y: Array,
         stats: Array,
-        buffers: Running | None = None,
+        buffers: RunningStats | None = None,
         mask: Array = None,
         renorm: Array = None,
     ) -> None:
@@ -160,7 +162,7 @@ class _Forward(_Prepared):
         )
         return lambda *addresses: self._launch(update, *spread((*addresses, None)))
 
-    def with_update(self, like: Running) -> Callable[..., None]:
+    def with_update(self, like: RunningStats) -> Callable[..., None]:
         spread = _spreader("stats", "x", "y", self.problem.weight, self.problem.bias)
         buffers, rule = (2, 3)[like.counter is not None], _update(self.compiler, like, 0)
         rest = rule[buffers:]
@@ -253,7 +255,7 @@ class _Backward(_Prepared):
                 joined_count="float64" if is_joined else None,
             )
 
-    def __call__(self, given: Upstream, out: Grads) -> None:
+    def __call__(self, given: BackwardInputs, out: Grads) -> None:
         arrays = given.stats, given.x, given.dy, *out, given.residual, given.mask
         self._launch(*map(self.compiler.at, (*arrays, *(given.joined or ()))))
 
@@ -320,8 +322,8 @@ def prepare(problem: Problem, library: Library, compiler: Compiler, may_merge: b
     cut = prepared.grid
     description = f"{cut.programs} programs, {cut.ROWS} x {cut.COLUMNS} tiles, {cut.VEC} to a load"
     kernel = Kernel(prepared, prepared, description)
-    if problem.is_varied:
-        return kernel._replace(varied=getattr(prepared, "varied", None))
+    if problem.has_batch_options:
+        return kernel._replace(with_batch_options=getattr(prepared, "with_batch_options", None))
     updates = problem.op == "forward" and not problem.frozen
     kernel = kernel._replace(updating=prepared if updates else None)
     if problem.residual or problem.stage or not compiler.takes_addresses:
@@ -345,7 +347,7 @@ class Updater:
         self,
         problem: Problem,
         stats: Array,
-        buffers: Running | None,
+        buffers: RunningStats | None,
         gathered: Array = None,
         joined_count: Array = None,
     ) -> None:

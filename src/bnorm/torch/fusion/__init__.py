@@ -4,7 +4,7 @@ The user's forward always runs, every tensor has its real values, and nothing gl
 
 1. `first_use.watch` gives the BatchNorm's output z the class `tensors.Watched`, which sees the
    first operation on z and is then a plain tensor again.
-2. If `spellings` knows that operation as an activation, PyTorch still computes it, but it enters
+2. If `aliases` knows that operation as an activation, PyTorch still computes it, but it enters
    the graph as one of the `nodes`. That node returns the gradients of x, weight and bias itself.
 3. `records` notes what happened, for `report`.
 

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from bnorm.torch import internals
-from bnorm.torch.fusion import nodes, recompute, records, spellings, tensors
+from bnorm.torch.fusion import aliases, nodes, recompute, records, tensors
 from bnorm.torch.fusion.nodes import CURVED, activate
 from bnorm.torch.fusion.records import Record
 from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
 from bnorm.torch.internals import history, is_intercepted, saved_tensor_hooks, stamp
 from bnorm.torch.ops import eager
 
-_VARIED = "with a mask, ghost batches or renormalization, only its own activation= fuses"
+_HAS_BATCH_OPTIONS = "with a mask, ghost batches or renormalization, only its own activation= fuses"
 _UNSERVED = "the back end for its device and layout has no backward with an activation"
 _CHANGED = "its activation ran in another mode or stream, under hooks, or after a change in place"
 _UNSEEN: Any = {"fused": None, "reason": records.UNSEEN}
@@ -39,7 +39,7 @@ class _Unused(tensors.Watcher):
         return function(*args, **kwargs)
 
     def activate(self, z: Tensor, function: Function, args: Arguments, kwargs: Keywords) -> object:
-        if (found := spellings.activation(function, args, kwargs)) is None:
+        if (found := aliases.activation(function, args, kwargs)) is None:
             return super().activate(z, function, args, kwargs)
         norm, record, name = self._norm, self._record, found.activation.name
         if not (
@@ -84,7 +84,7 @@ def watch(z: Tensor, sources: nodes.Sources, record: Record, is_plain: bool = Tr
 def _without_fusion(
     z: Tensor, norm: eager.Node, sources: nodes.Sources, record: Record, is_plain: bool
 ) -> Tensor:
-    (x, _, _), problem = sources, norm.tape.call.problem
+    (x, _, _), problem = sources, norm.context.call.problem
     is_hooked = saved_tensor_hooks() is not None
     if problem.activation or problem.residual:
         parts = "add" if problem.residual else None, problem.activation_name
@@ -92,7 +92,7 @@ def _without_fusion(
     elif is_hooked:
         records.note_unfused(record, records.HOOKED)
     else:
-        records.note_unfused(record, _VARIED if problem.is_varied else _UNSERVED)
+        records.note_unfused(record, _HAS_BATCH_OPTIONS if problem.has_batch_options else _UNSERVED)
     if record["recompute"] and is_plain and not is_hooked and recompute.begin(z, x, norm):
         return tensors.watch(z, recompute.FOLLOWER)
     return z

@@ -19,7 +19,7 @@ from bnorm.definition.activations import Activation
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
 from bnorm.torch.fusion import tensors
-from bnorm.torch.fusion.spellings import Activating
+from bnorm.torch.fusion.aliases import Activating
 from bnorm.torch.ops import composite, eager
 from bnorm.torch.ops.composite import Maybe
 from bnorm.torch.ops.eager import kernels_can_take, wanted
@@ -39,7 +39,7 @@ _BACKWARDS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
 CURVED = ("silu", "hardswish", "gelu")  # Their gradients depend on z smoothly.
 
 
-class Node(eager.Context, Protocol):
+class Node(eager.AutogradContext, Protocol):
     norm: eager.Node
     activation: Activation
     z: Callable[[], Maybe]  # It gives z for as long as anyone else holds z.
@@ -68,7 +68,7 @@ def _values_of_z(node: Node, dy: Tensor) -> Tensor:
     # Across processes, x alone does not give the statistics.
     if not norm.step.is_local or kernels_can_take(dy):
         with contextlib.suppress(UnsupportedError):
-            return stages.apply(norm.tape, x, None, None)
+            return stages.apply(norm.context, x, None, None)
     z, _, _ = composite.forward(*eager.differentiable(norm, x, weight))
     return z
 
@@ -84,7 +84,7 @@ def _gradient_of_z(node: Node, dy: Tensor) -> Tensor:
 
 
 def _zero_gradients(norm: eager.Node, dy: Tensor) -> list[Maybe]:
-    per_channel = (norm.tape.call.problem.channels,)
+    per_channel = (norm.context.call.problem.channels,)
     pairs = zip((dy.shape, per_channel, per_channel), norm.needs_input_grad, strict=False)
     return [dy.new_zeros(shape) if is_needed else None for shape, is_needed in pairs]
 
@@ -129,11 +129,11 @@ class _Activate(torch.autograd.Function):
             return None, None, None, None, None
         if kernels_can_take(dy) and not ctx.is_observed and ctx.z() is None:
             (x, _, gate), norm = ctx.saved_tensors, ctx.norm
-            tape, asked = norm.tape, wanted(norm.needs_input_grad, gate is not None)
+            context, asked = norm.context, wanted(norm.needs_input_grad, gate is not None)
             if gate is not None:  # x was not kept, as no gradient that is asked for depends on it.
-                tape, x = stages.followed_by(tape, None, residual=True), dy
+                context, x = stages.followed_by(context, None, residual=True), dy
             try:
-                return None, *norm.step.backward(tape, x, dy, gate, asked, ctx.activation)
+                return None, *norm.step.backward(context, x, dy, gate, asked, ctx.activation)
             except UnsupportedError:
                 pass
         dz = _gradient_of_z(ctx, dy)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bnorm.arrays import reuse
 from bnorm.call import stages
-from bnorm.call.run import Tape
+from bnorm.call.run import Context
 from bnorm.definition.activations import Activation
 from bnorm.torch import internals
 from bnorm.torch.ops import composite
@@ -25,19 +25,21 @@ def _finish(z: Tensor, residual: Maybe, activation: Activation | None) -> Tensor
 
 
 class ByKernels(NamedTuple):
-    tape: Tape
+    context: Context
 
     @property
     def has_activation(self) -> bool:
-        return self.tape.call.problem.activation is not None
+        return self.context.call.problem.activation is not None
 
     def rebuild(self, x: Tensor, residual: Maybe, activation: Activation | None) -> Tensor:
-        tape = self.tape
+        context = self.context
         with reuse.suspended():
             # In a half type, PyTorch's add took a z that had been rounded.
             if activation in _EXACT and (residual is None or x.itemsize >= 4):
-                return stages.apply(tape, x, residual, activation or tape.call.problem.activation)
-            return _finish(stages.apply(tape, x, None, None), residual, activation)
+                return stages.apply(
+                    context, x, residual, activation or context.call.problem.activation
+                )
+            return _finish(stages.apply(context, x, None, None), residual, activation)
 
 
 class ByPyTorch:

@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.torch import internals
-from bnorm.torch.fusion import spellings, tensors
+from bnorm.torch.fusion import aliases, tensors
 from bnorm.torch.fusion.origins import ByKernels, ByPyTorch, Origin
 from bnorm.torch.fusion.saved import Form, Holder, Kept, Rebuilt, Recipe
 from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
@@ -156,7 +156,7 @@ def _begin(z: Tensor, x: Tensor, origin: Origin | None, holder: Holder) -> bool:
 def begin(z: Tensor, x: Tensor, norm: eager.Node) -> bool:
     """Give a result of bnorm's kernels its recipe, and say whether it has one."""
     with internals.without_subclasses():
-        return _begin(z, x, ByKernels(norm.tape) if norm.keeps_x else None, norm)
+        return _begin(z, x, ByKernels(norm.context) if norm.keeps_x else None, norm)
 
 
 class _UntilBackward:
@@ -226,10 +226,10 @@ class _Follower(tensors.Watcher):
             return function(*args, **kwargs)
         before = after = None
         with internals.without_subclasses():
-            if function in spellings.ADDS and spellings.is_plain_add(args, kwargs):
-                after = _recipe_of_sum(args[0], args[1], in_place=spellings.ADDS[function])
-            elif function in spellings.ACTIVATIONS and args and _is_ordinary(args[0]):
-                found, before = spellings.activation(function, args, kwargs), _whole_recipe(args[0])
+            if function in aliases.ADDS and aliases.is_plain_add(args, kwargs):
+                after = _recipe_of_sum(args[0], args[1], in_place=aliases.ADDS[function])
+            elif function in aliases.ACTIVATIONS and args and _is_ordinary(args[0]):
+                found, before = aliases.activation(function, args, kwargs), _whole_recipe(args[0])
                 if found and before and before.can_activate:
                     after = before.activated(found.activation)
         result = function(*args, **kwargs)

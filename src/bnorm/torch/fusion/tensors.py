@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from bnorm.torch import internals
-from bnorm.torch.fusion import spellings
-from bnorm.torch.fusion.spellings import ACTIVATIONS
+from bnorm.torch.fusion import aliases
+from bnorm.torch.fusion.aliases import ACTIVATIONS
 
 Function = Callable[..., Any]
 Arguments = Sequence[Any]
@@ -100,11 +100,11 @@ def _on_other_use(function: Function, is_alone: bool, args: Arguments, kwargs: K
     if is_inspected := internals.compilation() is not None:
         _inspected.extend(weakref.ref(value) for value in args if type(value) is Watched)
         internals.after_each_compilation(_release_inspected)
-    drops_nothing = function in spellings.DROPOUTS and spellings.drops_nothing(kwargs)
-    if is_inspected or drops_nothing or function in spellings.METADATA:
+    drops_nothing = function in aliases.DROPOUTS and aliases.drops_nothing(kwargs)
+    if is_inspected or drops_nothing or function in aliases.METADATA:
         with internals.without_subclasses():
             return function(*args, **kwargs)
-    if function in spellings.CONVERSIONS and is_alone:
+    if function in aliases.CONVERSIONS and is_alone:
         with internals.without_subclasses():
             result = function(*args, **kwargs)
         if result is not args[0]:

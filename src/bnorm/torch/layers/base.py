@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
-from bnorm.definition import activations, conventions, variations
+from bnorm.definition import activations, batching, conventions
 from bnorm.definition.conventions import CONVENTIONS, FROM_CONVENTION, flag
 from bnorm.errors import BadValueError
 from bnorm.torch import internals, routes
@@ -101,7 +101,7 @@ class Base(Ours, WithOptions):
         if not bias:
             self.register_parameter("bias", None)
         self.activation, self.axis, self._bnorm_is_twin = activation, axis, False
-        self.ghost, self.renorm = variations.check_ghost(ghost), renorm
+        self.ghost, self.renorm = batching.check_ghost(ghost), renorm
         if renorm is not None and not track_running_stats:
             raise BadValueError("renorm needs stored statistics; leave track_running_stats on")
         self.convention, self.frozen = rule.name, frozen

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnorm.definition import variations
-from bnorm.definition.operands import Running
+from bnorm.definition import batching
+from bnorm.definition.operands import RunningStats
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals, routes
 from bnorm.torch.fusion import records
@@ -60,7 +60,9 @@ class _CatchWithOptions(_Catch):
             request = self._with_options(request, request.running, self.layer._bnorm_options())
         return routes.normalize(request, self.layer._bnorm_record)
 
-    def _with_options(self, request: Request, running: Running, given: dict[str, Any]) -> Request:
+    def _with_options(
+        self, request: Request, running: RunningStats, given: dict[str, Any]
+    ) -> Request:
         if not given:
             return request._replace(peers=self.layer._bnorm_peers())
         if running.mean is not None and "num_batches_tracked" in self.before:
@@ -70,14 +72,14 @@ class _CatchWithOptions(_Catch):
         if given.get("frozen") and running.mean is not None:
             inputs = request.inputs._replace(mean=running.mean, var=running.var)
             return request._replace(inputs=inputs, running=None)
-        if (renorm := variations.check_limits(given.get("renorm"))) is not None:
+        if (renorm := batching.check_limits(given.get("renorm"))) is not None:
             renorm = options.renormalization(running, request.inputs.x, 1, renorm)  # type: ignore[assignment]
         running = running._replace(skip_nonfinite=bool(given.get("skip_nonfinite")))
         if given.get("update_once") and options.is_second_forward():
-            running = Running(running.rule)
-        variation = variations.of(None, given.get("ghost"), renorm)
+            running = RunningStats(running.rule)
+        batch_options = batching.of(None, given.get("ghost"), renorm)
         return request._replace(
-            options=request.options._replace(variation=variation),
+            options=request.options._replace(batch_options=batch_options),
             running=running,
             peers=self.layer._bnorm_peers(),
         )

@@ -78,7 +78,9 @@ def forward(layer: nn.Module, kind: type[nn.Module], x: object, record: Record |
     if (y := routes.repeat(arrays, conditions, record)) is None:
         inputs, options = Inputs(x, weight, bias, mean, var), Options(1, finding.eps)
         # On a GPU it is left to PyTorch's operator, as one of PyTorch's own layers is.
-        request = Request(inputs, options, is_twin=not x.is_cpu, key=Key(arrays, conditions))
+        request = Request(
+            inputs, options, torch_compatible=not x.is_cpu, key=Key(arrays, conditions)
+        )
         y = routes.normalize(request, record)
     for name in finding.children:
         y = internals.children(layer)[name](y)

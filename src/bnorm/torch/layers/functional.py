@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from bnorm.call import update
-from bnorm.definition import conventions, variations
+from bnorm.definition import batching, conventions
 from bnorm.definition.activations import Spelled
 from bnorm.definition.conventions import FROM_CONVENTION
-from bnorm.definition.operands import Inputs, Options, Running
+from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import BadTypeError, BadValueError
 from bnorm.torch import routes
 from bnorm.torch.layers.options import is_second_forward
@@ -15,7 +15,7 @@ from bnorm.torch.ops.composite import Maybe
 from bnorm.torch.ops.request import Key, Request, number
 
 
-def _require_fine_enough(running: Running) -> None:
+def _require_fine_enough(running: RunningStats) -> None:
     if reason := update.why_too_coarse(running):
         raise BadValueError(reason)
 
@@ -69,18 +69,18 @@ def batch_norm(
         if not (isinstance(eps, Tensor) or isinstance(momentum, Tensor)):
             key = Key(arrays, conditions)
 
-    rule, ghost = conventions.named(convention), variations.check_ghost(ghost)
+    rule, ghost = conventions.named(convention), batching.check_ghost(ghost)
     eps = rule.eps if eps is FROM_CONVENTION else number(eps)
-    options = Options(axis, eps, activation, None, variations.of(mask, ghost if training else None))
+    options = Options(axis, eps, activation, None, batching.of(mask, ghost if training else None))
     if not training:
         inputs = Inputs(input, weight, bias, running_mean, running_var, residual)
         return routes.normalize(Request(inputs, options, key=key))
-    running = Running(rule)
+    running = RunningStats(rule)
     if not is_repeated and (running_mean is not None or running_var is not None):
         momentum = rule.momentum if momentum is FROM_CONVENTION else number(momentum)
         if momentum is None:
             raise BadTypeError("momentum is None; a plain average needs a module's counter")
-        running = Running(rule, running_mean, running_var, None, momentum, skip_nonfinite)
+        running = RunningStats(rule, running_mean, running_var, None, momentum, skip_nonfinite)
         if isinstance(running_mean, Tensor) and running_mean.itemsize < 4:
             _require_fine_enough(running)
     inputs = Inputs(input, weight, bias, residual=residual)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from bnorm.definition import activations, conventions, variations
+from bnorm.definition import activations, batching, conventions
+from bnorm.definition.batching import BatchOptions
 from bnorm.definition.conventions import CONVENTIONS
-from bnorm.definition.operands import Inputs, Options, Running
-from bnorm.definition.variations import Variation
+from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import BadValueError
 from bnorm.torch import internals
 from bnorm.torch.layers.freezing import KeepsFrozenStatistics
@@ -41,15 +41,15 @@ def is_second_forward() -> bool:
     return not torch.compiler.is_compiling() and internals.is_second_forward()
 
 
-def _is_idle(running: Running, peers: Peers | None, x: Tensor) -> bool:
+def _is_idle(running: RunningStats, peers: Peers | None, x: Tensor) -> bool:
     """Whether there is nothing to update, or no value to update it with."""
     if running.mean is None and running.var is None:
         return True
     return peers is None and not torch.compiler.is_compiling() and x.numel() == 0
 
 
-def renormalization(running: Running, x: Tensor, axis: int, limits: Any) -> tuple[object, ...]:
-    """Return the field `renorm` of a `Variation`."""
+def renormalization(running: RunningStats, x: Tensor, axis: int, limits: Any) -> tuple[object, ...]:
+    """Return the field `renorm` of a `BatchOptions`."""
     if is_second_forward():
         refuse_second_renorm()
     if running.mean is None:
@@ -82,7 +82,7 @@ class WithOptions(KeepsFrozenStatistics, internals.BatchNormBase):
 
     @renorm.setter
     def renorm(self, limits: tuple[float, float] | None) -> None:
-        self._limits = variations.check_limits(limits)
+        self._limits = batching.check_limits(limits)
         # A compiler takes a tensor as an input, and compiles in any number that it sees.
         self._limits_tensor = None
         if self._limits is not None:
@@ -117,27 +117,31 @@ class WithOptions(KeepsFrozenStatistics, internals.BatchNormBase):
             running = running._replace(counter=None)
 
         inputs = Inputs(x, weight, self.bias, mean, var, residual)
-        variation = self._variation(mask, running, x)
-        options = Options(self.axis, number(self.eps), self.activation, None, variation)
+        batch_options = self._variation(mask, running, x)
+        options = Options(self.axis, number(self.eps), self.activation, None, batch_options)
         return Request(inputs, options, running, peers, self._bnorm_is_twin, None, self.update_once)
 
-    def _running(self, mean: Maybe, var: Maybe) -> Running:
+    def _running(self, mean: Maybe, var: Maybe) -> RunningStats:
         rule = CONVENTIONS[self.convention]
         is_repeated = self.update_once and is_second_forward()
         if is_repeated or not (self.training and self.track_running_stats):
-            return Running(rule)
+            return RunningStats(rule)
         momentum = number(self.momentum)
         if not (type(momentum) is float and (self._bnorm_is_twin or 0 <= momentum <= 1)):
             momentum = conventions.check_momentum(momentum)
-        return Running(rule, mean, var, self.num_batches_tracked, momentum, self.skip_nonfinite)
+        return RunningStats(
+            rule, mean, var, self.num_batches_tracked, momentum, self.skip_nonfinite
+        )
 
-    def _variation(self, mask: Maybe, running: Running | None, x: Tensor) -> Variation | None:
+    def _variation(
+        self, mask: Maybe, running: RunningStats | None, x: Tensor
+    ) -> BatchOptions | None:
         if running is None or self._limits_tensor is None:
-            return variations.of(mask, None if running is None else self.ghost)
+            return batching.of(mask, None if running is None else self.ghost)
         limits: Any = self._limits
         if torch.compiler.is_compiling() or internals.is_intercepted():
             limits = self._limits_tensor.to(composite.widest(x)).to(x.device).unbind()
-        return variations.of(mask, self.ghost, renormalization(running, x, self.axis, limits))
+        return batching.of(mask, self.ghost, renormalization(running, x, self.axis, limits))
 
     def reset_parameters(self) -> None:
         internals.BatchNormBase.reset_running_stats(self)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from bnorm.definition.operands import Inputs, Options
 from bnorm.dispatch import cache
 from bnorm.torch import internals, randomness
-from bnorm.torch.fusion import spellings
+from bnorm.torch.fusion import aliases
 from bnorm.torch.ops import composite
 
 BUFFERS = ("weight", "bias", "running_mean", "running_var")
@@ -57,7 +57,7 @@ _tried = cache.Table[tuple[_Tried, ...]]()
 
 class _OnlyArithmetic(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in spellings.METADATA and func.__name__.strip("_") not in _ARITHMETIC:
+        if func not in aliases.METADATA and func.__name__.strip("_") not in _ARITHMETIC:
             raise ValueError(f"the forward calls {func.__name__}")
         return func(*args, **(kwargs or {}))
 

@@ -101,8 +101,8 @@ _effect = _Effect()
 
 def may_update(request: Request, mean: Tensor) -> Tensor | None:
     """Return a flag by which the compiled update is left out, or None if it never is."""
-    variation = request.options.variation
-    is_renormalized = variation is not None and variation.renorm is not None
+    batch_options = request.options.batch_options
+    is_renormalized = batch_options is not None and batch_options.renorm is not None
     if is_renormalized:  # Inside a compiled checkpoint, backward would read the updated statistics.
         _effect.newest = _Effect()  # The compiler would pass over a value that is there already.
     return (
@@ -113,7 +113,7 @@ def may_update(request: Request, mean: Tensor) -> Tensor | None:
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, the mean and the biased variance, as `composite.forward` does."""
     x, weight, bias, mean, var, residual = inputs
-    is_plain = residual is None and options.activation is None and options.variation is None
+    is_plain = residual is None and options.activation is None and options.batch_options is None
     # An activation of the layer's own is one pass in the kernels, which the compiler cannot beat.
     if not (is_plain and x.layout == torch.strided and x.is_floating_point() and x.numel()):
         return library.forward(inputs, options)

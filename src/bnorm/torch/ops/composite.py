@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnorm.definition import activations, statistics, variations
+from bnorm.definition import activations, batching, statistics
 from bnorm.definition.activations import Spelled
 from bnorm.definition.operands import Grads, Inputs, Options
 from bnorm.torch.ops.groups import Groups, channel_sum
@@ -22,7 +22,7 @@ def finish(z: Tensor, residual: Maybe, spelled: Spelled) -> Tensor:
     if (activation := activations.parse(spelled)) is None:
         return z
     row = activations.TABLE[activation.name]
-    function = getattr(F, row.spellings[0][0])
+    function = getattr(F, row.aliases[0][0])
     return function(z) if row.parameter is None else function(z, activation.parameter)
 
 
@@ -60,7 +60,7 @@ class _Normalized(NamedTuple):
 
 
 def _normalized(inputs: Inputs, options: Options) -> _Normalized:
-    mask, ghost, renorm = options.variation or variations.Variation()
+    mask, ghost, renorm = options.batch_options or batching.BatchOptions()
     groups = Groups(mask, ghost)
     x = groups.only(wide(inputs.x).movedim(options.axis, -1))  # type: ignore[arg-type]
     mean, var = groups.moments(x) if inputs.mean is None else (wide(inputs.mean), wide(inputs.var))
@@ -69,15 +69,15 @@ def _normalized(inputs: Inputs, options: Options) -> _Normalized:
     if renorm is None:
         return _Normalized(groups, xhat, xhat, invstd)
     given = [each if isinstance(each, float) else wide(each) for each in renorm]
-    r, d = variations.corrections(mean.detach(), var.detach(), options.eps, given)
+    r, d = batching.corrections(mean.detach(), var.detach(), options.eps, given)
     return _Normalized(groups, xhat, xhat * r + d, invstd * r)
 
 
 def masked(values: Tensor, options: Options) -> Tensor:
     """Put 0 at the positions that do not count, in a tensor that has the shape of x."""
-    if options.variation is None or options.variation.mask is None:
+    if options.batch_options is None or options.batch_options.mask is None:
         return values
-    return torch.where(options.variation.mask.unsqueeze(options.axis), values, 0)
+    return torch.where(options.batch_options.mask.unsqueeze(options.axis), values, 0)
 
 
 def finish_masked(z: Tensor, residual: Maybe, options: Options) -> Tensor:
@@ -86,7 +86,7 @@ def finish_masked(z: Tensor, residual: Maybe, options: Options) -> Tensor:
 
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, with the mean and the biased variance that were given, or the whole batch's."""
-    axis, mask = options.axis, (options.variation or variations.Variation()).mask
+    axis, mask = options.axis, (options.batch_options or batching.BatchOptions()).mask
     assert isinstance(axis, int)
     z = affine(_normalized(inputs, options).corrected, inputs.weight, inputs.bias).movedim(-1, axis)
     y = masked(finish_masked(z, inputs.residual, options), options)

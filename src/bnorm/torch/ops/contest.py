@@ -14,7 +14,7 @@ from torch import Tensor
 from bnorm import settings
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.call import check, run, update
-from bnorm.definition.operands import Inputs, Running
+from bnorm.definition.operands import Inputs, RunningStats
 from bnorm.dispatch import health, tuning
 from bnorm.dispatch.store import Timing
 from bnorm.errors import UnsupportedError
@@ -50,7 +50,7 @@ def _timings(request: Request, backend: str, device: str) -> list[Timing]:
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
             )
-        running = request.running and Running._make(map(_copy, request.running))
+        running = request.running and RunningStats._make(map(_copy, request.running))
         copy = Request(Inputs._make(map(_copy, request.inputs)), request.options, running)
         dy = torch.ones_like(copy.inputs.x) if has_backward else None
         sides = {

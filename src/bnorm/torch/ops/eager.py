@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from bnorm.call import run
-from bnorm.call.run import Tape
+from bnorm.call.run import Context
 from bnorm.call.step import Step
-from bnorm.definition import statistics, variations
-from bnorm.definition.operands import Inputs, Options, Wanted
+from bnorm.definition import batching, statistics
+from bnorm.definition.operands import GradientMask, Inputs, Options
 from bnorm.definition.problem import GRADIENTS
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
@@ -27,7 +27,7 @@ from bnorm.torch.ops.request import Request
 _NO_GRADIENTS = (None,) * 5
 
 
-class Context(Protocol):
+class AutogradContext(Protocol):
     """The context of an autograd function, which is also its node in the graph."""
 
     needs_input_grad: tuple[bool, ...]
@@ -39,11 +39,11 @@ class Context(Protocol):
     dirty_tensors: tuple[Tensor]
 
 
-class Node(Context, Protocol):
+class Node(AutogradContext, Protocol):
     """A BatchNorm in the graph."""
 
     step: Step | sync.Joined  # It runs the backward.
-    tape: Tape
+    context: Context
     bias: Maybe  # Stock does not save the bias, so a change to it must not be an error.
     keeps_x: bool
     held: tuple[object, ...]  # These live until the node has run.
@@ -59,10 +59,10 @@ def in_order_of(x: Tensor, result: Tensor) -> Tensor:
 
 
 @functools.cache
-def wanted(flags: tuple[bool, ...], gated: bool) -> Wanted:
+def wanted(flags: tuple[bool, ...], gated: bool) -> GradientMask:
     """`flags` says which of x, weight, bias and residual need a gradient."""
     needs = frozenset(name for name, flag in zip(GRADIENTS, flags, strict=False) if flag)
-    return Wanted(needs, gated=gated)
+    return GradientMask(needs, gated=gated)
 
 
 def kernels_can_take(dy: Tensor) -> bool:
@@ -74,26 +74,28 @@ def kernels_can_take(dy: Tensor) -> bool:
 
 def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Options]:
     """Describe the node's forward again, for `composite` to go through."""
-    call, stats = node.tape.call, torch.as_tensor(node.tape.stats)
+    call, stats = node.context.call, torch.as_tensor(node.context.stats)
     problem = call.problem
     inputs = composite.as_in_forward(x, weight, node.bias, stats, problem.frozen)
     renorm = stats[statistics.RENORM] if problem.renorm else None
-    variation = variations.of(node.tape.mask, problem.ghost, renorm)
-    return inputs, Options(call.layout.axes[0], problem.eps, problem.activation, None, variation)
+    batch_options = batching.of(node.context.mask, problem.ghost, renorm)
+    return inputs, Options(
+        call.layout.axes[0], problem.eps, problem.activation, None, batch_options
+    )
 
 
 def _gradients(node: Node, dy: Tensor) -> Sequence[Maybe]:
     x, weight, other = node.saved_tensors
-    flags, activation = node.needs_input_grad, node.tape.call.problem.activation
+    flags, activation = node.needs_input_grad, node.context.call.problem.activation
     *_, needs_dresidual, _ = flags
     gated = other is not None and saving.gradient_from_y(activation)
     if kernels_can_take(dy) or not node.step.is_local:
         # Without an activation or a mask, the residual's gradient is dy itself.
-        passes_on = needs_dresidual and activation is None and node.tape.mask is None
+        passes_on = needs_dresidual and activation is None and node.context.mask is None
         asked = wanted(flags[:3] if passes_on else flags, gated)
         try:
             # If x was not kept, no gradient that is asked for depends on it.
-            grads = node.step.backward(node.tape, x if node.keeps_x else dy, dy, other, asked)
+            grads = node.step.backward(node.context, x if node.keeps_x else dy, dy, other, asked)
         except UnsupportedError:
             if dy.is_cpu or not node.step.is_local:
                 raise
@@ -114,11 +116,11 @@ class _Normalize(torch.autograd.Function):
         weight: Maybe,
         bias: Maybe,
         residual: Maybe,
-        done: tuple[Step | sync.Joined, Tensor, Tape],
+        done: tuple[Step | sync.Joined, Tensor, Context],
     ) -> Tensor:
-        ctx.step, y, ctx.tape = done
+        ctx.step, y, ctx.context = done
         ctx.bias, ctx.materialize_grads = bias, False
-        problem = ctx.tape.call.problem
+        problem = ctx.context.call.problem
         if residual is None and not problem.frozen and weight is not None and weight.requires_grad:
             ctx.to_save = x, weight, None  # This is the usual result of `for_backward`.
             return y
@@ -147,17 +149,17 @@ def forward(request: Request) -> Tensor:
     x, needs_gradient = inputs.x, request.needs_gradient
     step: Step | sync.Joined
     if request.peers is not None:
-        y, tape, step = sync.compute(request)
+        y, context, step = sync.compute(request)
     else:
         plan = run.plan_forward(request.op, inputs, options)
         if (plan.backend, plan.chosen_by) == ("cudnn", "default"):
             # PyTorch's operator calls cuDNN too, in 3 launches a step where this takes 22 or more.
             raise UnsupportedError("a module takes cuDNN only if it is preferred or tuned")
         step = Step(plan, running, has_backward=needs_gradient)
-        y, tape = step.compute(inputs, running, run.checked(plan, options.variation))
+        y, context = step.compute(inputs, running, run.checked(plan, options.batch_options))
         if request.key is not None and y.stride() == x.stride():
             step.keep(request.key.arrays, request.key.conditions, inputs, running)
     y = in_order_of(x, y)
     if not needs_gradient:
         return y
-    return attach(x, inputs.weight, inputs.bias, inputs.residual, (step, y, tape))
+    return attach(x, inputs.weight, inputs.bias, inputs.residual, (step, y, context))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.call import masks
-from bnorm.definition.variations import Variation
+from bnorm.definition.batching import BatchOptions
 from bnorm.errors import BadTypeError, BadValueError
 
 
@@ -13,9 +13,9 @@ def channel_sum(values: Tensor) -> Tensor:
     return values.unsqueeze(0).sum(tuple(range(values.dim())))
 
 
-def check(x: Tensor, axis: int, variation: Variation) -> None:
-    mask, axes = variation.mask, (axis % x.dim(),)
-    if variation.ghost is not None and axes == (0,):
+def check(x: Tensor, axis: int, batch_options: BatchOptions) -> None:
+    mask, axes = batch_options.mask, (axis % x.dim(),)
+    if batch_options.ghost is not None and axes == (0,):
         raise BadValueError(f"ghost cuts axis 0 into runs, and axis {axis} puts channels there")
     if mask is None:
         return

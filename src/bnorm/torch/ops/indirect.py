@@ -9,7 +9,7 @@ from bnorm.arrays.torch_tensors import TORCH, require_memory
 from bnorm.call import check, update
 from bnorm.definition import activations
 from bnorm.definition import running as formulas
-from bnorm.definition.operands import Inputs, Options, Running
+from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import BadShapeError, UnsupportedError
 from bnorm.torch import internals
 from bnorm.torch.ops import compiled, composite, groups, stock
@@ -22,11 +22,13 @@ Forward = Callable[[Inputs, Options], tuple[Tensor, Tensor, Tensor]]
 def check_request(request: Request) -> None:
     """Raise for what no route may be given, before anything is written."""
     inputs, options = request.inputs, request.options
-    if options.variation is not None:
+    if options.batch_options is not None:
         channels_of(inputs.x, options.axis)
         assert isinstance(options.axis, int)
-        groups.check(inputs.x, options.axis, options.variation)
-        if request.peers is not None and (options.variation.ghost or options.variation.renorm):
+        groups.check(inputs.x, options.axis, options.batch_options)
+        if request.peers is not None and (
+            options.batch_options.ghost or options.batch_options.renorm
+        ):
             raise UnsupportedError("SyncBatchNorm cannot have ghost batches or renormalization")
     if request.running is None:
         check_stored(inputs)
@@ -41,7 +43,7 @@ def _checked(request: Request) -> Request:
     return request._replace(options=options._replace(eps=eps))
 
 
-def _check_buffers(running: Running) -> None:
+def _check_buffers(running: RunningStats) -> None:
     if torch.compiler.is_compiling():
         return
     update.warn_if_too_coarse(running)
@@ -81,4 +83,6 @@ def by_stock(request: Request) -> Tensor:
         request = request._replace(running=request.running._replace(skip_nonfinite=False))
     if stock.can_call(request):
         return stock.call(_checked(request))
-    return run(stock.forward if request.options.variation is None else composite.forward, request)
+    return run(
+        stock.forward if request.options.batch_options is None else composite.forward, request
+    )

@@ -56,14 +56,14 @@ def reason(request: Request, is_fused: bool) -> str | None:
     x, options, running = request.inputs.x, request.options, request.running
     if not (x.is_cpu or x.is_cuda):
         return UNSERVED
-    if options.variation is not None or x.layout != torch.strided:
+    if options.batch_options is not None or x.layout != torch.strided:
         return None
     timed = None if request.peers else request
     if timed and is_fused and options.activation is None:  # It may fuse, so it is timed with ReLU.
         timed = request._replace(options=options._replace(activation="relu"))
     if timed and settings.current().autotune and contest.is_won_by_stock(timed):
         return _SLOWER
-    is_stock = request.is_twin and options.activation is None and options.axis == 1
+    is_stock = request.torch_compatible and options.activation is None and options.axis == 1
     if running is not None and (running.skip_nonfinite or not running.rule.unbiased):
         is_stock = False
     if not (is_fused and is_stock and is_on_a_gpu(x)) or _is_preferred():
@@ -89,8 +89,8 @@ def _one_call(request: Request, arrays: Arrays) -> Callable[[Arrays], Tensor] | 
     inputs, options, running = request.inputs, request.options, request.running
     source = inputs if running is None else running
     taken = inputs.x, inputs.weight, inputs.bias, source.mean, source.var
-    is_plain = options.axis == 1 and options.activation is None and options.variation is None
-    if not (request.is_twin and is_plain and stock.can_call(request)):
+    is_plain = options.axis == 1 and options.activation is None and options.batch_options is None
+    if not (request.torch_compatible and is_plain and stock.can_call(request)):
         return None
     if any(a is not b for a, b in zip(taken, arrays, strict=False)):
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bnorm.call import masks, run
-from bnorm.definition import activations, statistics, variations
+from bnorm.definition import activations, batching, statistics
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import Grads, Inputs, Options
 from bnorm.errors import UnsupportedError
@@ -29,7 +29,7 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, the mean and the biased variance, as `composite.forward` does."""
     spelled = options.activation
     activation = (spelled, None) if spelled is None or isinstance(spelled, str) else spelled
-    mask, ghost, renorm = options.variation or variations.Variation()
+    mask, ghost, renorm = options.batch_options or batching.BatchOptions()
     if renorm is not None:
         rows = [each.to(inputs.x.device, torch.float64) for each in renorm]
         renorm = torch.stack(torch.broadcast_tensors(*rows))
@@ -37,8 +37,8 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     return y, stats[statistics.MEAN], stats[statistics.VAR]
 
 
-def _options(axis: int, eps: float, activation: Activation | None, *variation: Any) -> Options:
-    return Options(axis, eps, activation, None, variations.of(*variation))
+def _options(axis: int, eps: float, activation: Activation | None, *batch_options: Any) -> Options:
+    return Options(axis, eps, activation, None, batching.of(*batch_options))
 
 
 @torch.library.custom_op("bnorm::batch_norm", mutates_args=(), tags=TAGS)
@@ -61,8 +61,8 @@ def batch_norm(
     inputs = Inputs(x, weight, bias, mean, var, residual)
     options = _options(axis, eps, _activation(activation, parameter), mask, ghost, renorm)
     try:
-        y, tape = run.forward(inputs, options)
-        stats = tape.stats
+        y, context = run.forward(inputs, options)
+        stats = context.stats
     except UnsupportedError:
         if x.is_cpu:
             raise
@@ -141,9 +141,9 @@ def batch_norm_backward(
         ):
             raise UnsupportedError(f"stats of shape {tuple(stats.shape)} are not those of this x")
         # A back end's own workspace does not travel through a graph, so none may count on one.
-        tape = run.Tape(plan.call, None if activation else plan.backend, block)
-        tape = tape._replace(mask=masks.own_copy(plan.call, mask))
-        gradients = run.backward(tape, x, dy, residual, eager.wanted(tuple(wanted), gated))
+        context = run.Context(plan.call, None if activation else plan.backend, block)
+        context = context._replace(mask=masks.own_copy(plan.call, mask))
+        gradients = run.backward(context, x, dy, residual, eager.wanted(tuple(wanted), gated))
     except UnsupportedError:
         if x.is_cpu:
             raise
@@ -208,9 +208,12 @@ def _backward(ctx: Any, dy: Tensor, dstats: Maybe) -> tuple[Maybe, ...]:
         # Without an activation or a mask, the residual's gradient is dy itself.
         passes_on = flags.residual and given.activation is None and mask is None
         wanted = list(flags._replace(residual=flags.residual and not passes_on))
-        tensors, variation = (dy, x, weight, bias, gate, stats), (mask, given.ghost, ctx.has_renorm)
+        tensors, batch_options = (
+            (dy, x, weight, bias, gate, stats),
+            (mask, given.ghost, ctx.has_renorm),
+        )
         settings = ctx.frozen, given.axis, given.eps, given.activation, wanted, given.parameter
-        computed = iter(batch_norm_backward(*tensors, *settings, *variation))
+        computed = iter(batch_norm_backward(*tensors, *settings, *batch_options))
         grads = Grads(*[next(computed) if flag else None for flag in wanted])
         grads = grads._replace(residual=dy) if passes_on else grads
     # The dispatcher leaves out the last arguments where they have their defaults.

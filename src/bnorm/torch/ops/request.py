@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from bnorm.call.step import Arrays
 from bnorm.definition.layout import Axis, channel_axes
-from bnorm.definition.operands import Inputs, Options, Running
+from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import BadShapeError, BadTypeError, BadValueError, UnsupportedError
 
 Value = TypeVar("Value")
@@ -33,9 +33,11 @@ class Key(NamedTuple):
 class Request(NamedTuple):
     inputs: Inputs
     options: Options
-    running: Running | None = None  # It is None if the statistics are given, in `inputs`.
+    running: RunningStats | None = None  # It is None if the statistics are given, in `inputs`.
     peers: Peers | None = None
-    is_twin: bool = False  # The layer was PyTorch's, so the model may rely on PyTorch's strides.
+    torch_compatible: bool = (
+        False  # The layer was PyTorch's, so the model may rely on PyTorch's strides.
+    )
     key: Key | None = None
     # Compiled code finds out only when it runs whether it is a checkpoint's second forward.
     updates_once: bool = False
@@ -54,7 +56,7 @@ class Request(NamedTuple):
 
     @property
     def mask(self) -> Tensor | None:
-        return None if self.options.variation is None else self.options.variation.mask
+        return None if self.options.batch_options is None else self.options.batch_options.mask
 
 
 def refuse_second_renorm() -> NoReturn:
@@ -78,7 +80,7 @@ def channels_of(x: Tensor, axis: Axis) -> int:
     return shape[axis]
 
 
-def check_running(running: Running, x: Tensor, axis: Axis) -> None:
+def check_running(running: RunningStats, x: Tensor, axis: Axis) -> None:
     """Raise unless the running statistics fit x, before anything is written."""
     channels = channels_of(x, axis)
     if running.mean is None and running.var is None:

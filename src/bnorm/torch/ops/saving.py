@@ -33,7 +33,7 @@ def for_backward(
     is_frozen: bool,
     activation: Activation | None,
 ) -> Saved:
-    # The tape has the weight's values, so only a second derivative needs the tensor.
+    # The context has the weight's values, so only a second derivative needs the tensor.
     weight = weight if weight is not None and weight.requires_grad else None
     if residual is not None and activation is not None:
         # The next layer keeps y anyway.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.definition.conventions import CONVENTIONS, check_momentum
-from bnorm.definition.operands import Inputs, Options, Running
+from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.torch import internals
 from bnorm.torch.ops import composite
 from bnorm.torch.ops.composite import Maybe
@@ -21,10 +21,16 @@ def can_call(request: Request) -> bool:
     running = request.running
     if running is None:
         return True
-    if request.options.variation is not None or running.factor is None or running.skip_nonfinite:
+    if (
+        request.options.batch_options is not None
+        or running.factor is None
+        or running.skip_nonfinite
+    ):
         return False
     buffers = (each for each in (running.mean, running.var) if each is not None)
-    if not request.is_twin and any(each.dtype != _wide_type(request.inputs.x) for each in buffers):
+    if not request.torch_compatible and any(
+        each.dtype != _wide_type(request.inputs.x) for each in buffers
+    ):
         return False
     return running.rule.unbiased or (running.mean is not None and internals.is_exporting())
 
@@ -43,10 +49,14 @@ def _in_wide_type(inputs: Inputs) -> Inputs:
 
 def in_one_type(request: Request) -> Request:
     """PyTorch wants all the vectors in one type, where bnorm's own layers take any mixture."""
-    return request if request.is_twin else request._replace(inputs=_in_wide_type(request.inputs))
+    return (
+        request
+        if request.torch_compatible
+        else request._replace(inputs=_in_wide_type(request.inputs))
+    )
 
 
-def _train(x: Tensor, weight: Maybe, bias: Maybe, running: Running, eps: float) -> Tensor:
+def _train(x: Tensor, weight: Maybe, bias: Maybe, running: RunningStats, eps: float) -> Tensor:
     factor, var = running.factor or 0, running.var if running.rule.unbiased else running.var.clone()
     z = F.batch_norm(x, running.mean, var, weight, bias, True, factor, eps)
     if running.counter is not None:
@@ -58,7 +68,7 @@ def _train(x: Tensor, weight: Maybe, bias: Maybe, running: Running, eps: float) 
     return z
 
 
-def _synchronized(request: Request, running: Running, peers: Peers) -> Tensor:
+def _synchronized(request: Request, running: RunningStats, peers: Peers) -> Tensor:
     (x, weight, bias, *_), group = request.inputs, peers.group or dist.group.WORLD
     statistics = running.mean, running.var, request.options.eps, running.factor or 0.0
     z = internals.sync_batch_norm(x, weight, bias, *statistics, group, dist.get_world_size(group))
@@ -111,12 +121,12 @@ class Call(NamedTuple):
         if not self.training:
             inputs = inputs._replace(mean=mean, var=var)
         elif mean is None and var is None:
-            running = Running(CONVENTIONS["torch"])
+            running = RunningStats(CONVENTIONS["torch"])
         else:
             momentum = number(self.momentum)
             momentum = momentum if type(momentum) is float else check_momentum(momentum)
-            running = Running(CONVENTIONS["torch"], mean, var, None, momentum)
-        return Request(inputs, Options(1, number(self.eps)), running, is_twin=True)
+            running = RunningStats(CONVENTIONS["torch"], mean, var, None, momentum)
+        return Request(inputs, Options(1, number(self.eps)), running, torch_compatible=True)
 
 
 def recognize(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:

@@ -11,11 +11,11 @@ from torch import Tensor
 from bnorm import settings
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.call import check, run, stages, update
-from bnorm.call.run import Tape
+from bnorm.call.run import Context
 from bnorm.definition import activations, statistics
 from bnorm.definition import running as formulas
 from bnorm.definition.activations import Activation
-from bnorm.definition.operands import Grads, Inputs, Options, Running, Sums, Wanted
+from bnorm.definition.operands import GradientMask, Grads, Inputs, Options, RunningStats, Sums
 from bnorm.definition.statistics import COUNT, HEAD, INVSTD, MEAN, VAR
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
@@ -59,27 +59,27 @@ class Joined(NamedTuple):
 
     def backward(
         self,
-        tape: Tape,
+        context: Context,
         x: Maybe,
         dy: Tensor,
         gate: Maybe,
-        wanted: Wanted,
+        wanted: GradientMask,
         activation: Activation | None = None,
     ) -> Grads:
         """As `Step.backward`."""
         if torch.is_grad_enabled() or internals.transforms_active():
             raise UnsupportedError(_NO_SECOND_DERIVATIVE)
-        tape = stages.followed_by(tape, activation)
+        context = stages.followed_by(context, activation)
         dy = dy if internals.has_memory(dy) else dy.clone()
-        block = stages.gradient_sums(tape, x, dy, gate, wanted.gated)
+        block = stages.gradient_sums(context, x, dy, gate, wanted.gated)
         # The parameters' gradients stay local: DistributedDataParallel averages them.
-        sums, problem = torch.as_tensor(block), tape.call.problem
+        sums, problem = torch.as_tensor(block), context.call.problem
         dtype = problem.weight if problem.bias in (None, problem.weight) else None
         dbias, dweight = sums.to(getattr(torch, dtype or "float64"), copy=True)
         # Even a process that needs no dx takes part, since the others cannot know that.
         dist.all_reduce(sums, group=self.group)
         joined = Sums(block, self.total.numpy() if sums.is_cpu else self.total)
-        grads = stages.input_gradient(tape, x, dy, gate, wanted, joined)
+        grads = stages.input_gradient(context, x, dy, gate, wanted, joined)
         needs = wanted.needs or ()
         return grads._replace(
             weight=dweight if "weight" in needs else None, bias=dbias if "bias" in needs else None
@@ -100,7 +100,7 @@ def _gathered(stats: Tensor, count: Tensor | int, group: Group) -> Tensor:
     return everyones
 
 
-def _pool(stats: Tensor, everyones: Tensor, eps: float, running: Running) -> Tensor:
+def _pool(stats: Tensor, everyones: Tensor, eps: float, running: RunningStats) -> Tensor:
     """Write the joined batch's moments into `stats`, update from them, and return its count."""
     means, variances, counts = everyones.unbind(1)
     total, (mean, var) = counts[:, :1].sum(0), statistics.pooled(means, variances, counts)
@@ -125,7 +125,7 @@ def _check_residual(inputs: Inputs, options: Options) -> None:
         check.forward_call("forward", inputs, options)
 
 
-def compute(request: Request) -> tuple[Tensor, Tape, Joined]:
+def compute(request: Request) -> tuple[Tensor, Context, Joined]:
     inputs, options, running = request.inputs, request.options, request.running
     assert running is not None
     assert request.peers is not None
@@ -135,22 +135,26 @@ def compute(request: Request) -> tuple[Tensor, Tape, Joined]:
     if running.mean is not None:
         update.warn_if_too_coarse(running)
 
-    tape = stages.moments(inputs._replace(residual=None), options._replace(activation=None))
-    stats, problem = torch.as_tensor(tape.stats), tape.call.problem
+    context = stages.moments(inputs._replace(residual=None), options._replace(activation=None))
+    stats, problem = torch.as_tensor(context.stats), context.call.problem
     count = stats[COUNT, 0] if problem.masked and problem.channels else problem.count
     everyones = _gathered(stats, count, group)
-    if problem.channels and suits_a_kernel and (pool := update.pooler(tape)):
+    if problem.channels and suits_a_kernel and (pool := update.pooler(context)):
         total = stats.new_empty(1)
-        pool(problem, tape.stats, None if running.mean is None else running, everyones, total)
+        pool(problem, context.stats, None if running.mean is None else running, everyones, total)
     else:
         total = _pool(stats, everyones, problem.eps, running)
     if problem.masked:
         stats[HEAD:][: INVSTD + 1] = stats[: INVSTD + 1]
 
-    y = stages.apply(tape, inputs.x, inputs.residual, activation)
-    tape = stages.followed_by(tape, activation, residual=inputs.residual is not None)
+    y = stages.apply(context, inputs.x, inputs.residual, activation)
+    context = stages.followed_by(context, activation, residual=inputs.residual is not None)
     can_take_activation = not (activation or problem.sparse)
-    return y, tape, Joined(total, group, can_take_activation, TORCH.stream_getter(problem.device))
+    return (
+        y,
+        context,
+        Joined(total, group, can_take_activation, TORCH.stream_getter(problem.device)),
+    )
 
 
 class _ByFormulas(torch.autograd.Function):

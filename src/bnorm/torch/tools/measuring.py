@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnorm.call import stages
-from bnorm.definition import statistics, variations
+from bnorm.definition import batching, statistics
 from bnorm.definition.conventions import CONVENTIONS
-from bnorm.definition.operands import Inputs, Options, Running
+from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals, routes
 from bnorm.torch.layers.freezing import KeepsFrozenStatistics
@@ -51,7 +51,7 @@ def _moments(x: Any, axis: Any, mask: Tensor | None) -> Tensor:
     if is_distributed(x):  # Every process of its mesh then measures all of it.
         x, copies = x.full_tensor(), x.device_mesh.size()
     try:
-        options = Options(axis, variation=variations.of(mask))
+        options = Options(axis, batch_options=batching.of(mask))
         stats = torch.as_tensor(stages.moments(Inputs(x), options).stats)
         mean, var = stats[statistics.MEAN], stats[statistics.VAR]
     except UnsupportedError:
@@ -67,7 +67,7 @@ def _communicates_by_itself(layer: nn.Module) -> bool:
 
 
 class Measurement(torch.overrides.TorchFunctionMode):
-    keeps_variations = False  # Whether ghost batches and renormalization stay in force.
+    keeps_batch_options = False  # Whether ghost batches and renormalization stay in force.
 
     def __init__(self, layers: dict[str, Any]) -> None:
         super().__init__()
@@ -131,11 +131,13 @@ class Measurement(torch.overrides.TorchFunctionMode):
             layer = self.layers[channels.layer]
             peers = sync.peers(layer.process_group) if _communicates_by_itself(layer) else peers
             options = request.options
-            plain = options._replace(variation=variations.of(request.mask))
+            plain = options._replace(batch_options=batching.of(request.mask))
             request = request._replace(
                 inputs=request.inputs._replace(mean=None, var=None),
-                options=options if self.keeps_variations else plain,
-                running=Running(request.running.rule if request.running else CONVENTIONS["torch"]),
+                options=options if self.keeps_batch_options else plain,
+                running=RunningStats(
+                    request.running.rule if request.running else CONVENTIONS["torch"]
+                ),
             )
         token = routes.measurement.set(None)
         try:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from bnorm.torch import internals, randomness
-from bnorm.torch.fusion import records, spellings
+from bnorm.torch.fusion import aliases, records
 from bnorm.torch.layers.options import WithOptions
 from bnorm.torch.layers.takeover import is_layer
 
@@ -63,9 +63,9 @@ def _function(node: fx.Node) -> Any:
 def _first_use(value: fx.Node) -> fx.Node | None:
     for user in sorted(value.users):
         function = _function(user)
-        if function in spellings.DROPOUTS and spellings.drops_nothing(user.kwargs):
+        if function in aliases.DROPOUTS and aliases.drops_nothing(user.kwargs):
             return _first_use(user)
-        if function is not getattr and function not in spellings.METADATA:
+        if function is not getattr and function not in aliases.METADATA:
             return user
     return None
 
@@ -76,8 +76,8 @@ def _outcomes(tracer: _Tracer) -> dict[str, Outcome]:
         if (user := _first_use(node)) is None or user.op == "output":
             continue
         function, spelled = _function(user), None
-        if function in spellings.ACTIVATIONS:
-            spelled = spellings.activation(function, user.args, user.kwargs)
+        if function in aliases.ACTIVATIONS:
+            spelled = aliases.activation(function, user.args, user.kwargs)
         if spelled is not None:
             found[path] = Outcome(fused=spelled.activation.name)
         else:

@@ -8,6 +8,7 @@ threads that have already come, so any number of threads, one included, finishes
 from bnorm.backend.native.job import LINE, LOCAL_BLOCK, MAP, MERGE, PHASES, SCRATCH_OFFSET
 from bnorm.backend.native.kernels import update
 from bnorm.backend.native.kernels.atomics import fence, fetch_add, integer_from, peek, wait_for
+from bnorm.backend.native.kernels.ghosts import step
 from bnorm.backend.native.kernels.memory import (
     CACHE_LINE,
     address_of,
@@ -19,7 +20,6 @@ from bnorm.backend.native.kernels.memory import (
 )
 from bnorm.backend.native.kernels.phases import tasks_in_group
 from bnorm.backend.native.kernels.pipeline import inline, jit
-from bnorm.backend.native.kernels.runs import step
 from bnorm.backend.native.kernels.table import SIZE
 from bnorm.backend.native.kernels.vectors import Formula, Job, Pointer
 

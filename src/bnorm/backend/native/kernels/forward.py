@@ -112,7 +112,7 @@ def _clip(value: Vec, low: Vec, high: Vec) -> Vec:
 
 @jit
 def _renormalize(job: Job, c: int, n: int) -> None:
-    """As `variations.corrections`. xhat * r + d is xhat with another weight and bias."""
+    """As `batching.corrections`. xhat * r + d is xhat with another weight and bias."""
     given, channels = doubles(job.renorm), job.channels
     mean, sigma = load(given, c, n), sqrt(load(given, channels + c, n) + job.eps)
     rmax, dmax = load(given, 2 * channels + c, n), load(given, 3 * channels + c, n)

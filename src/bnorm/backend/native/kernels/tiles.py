@@ -40,7 +40,7 @@ def locate(job: Job, first: int, channels: int, part: int, height: int) -> Tile:
     band = part // job.pieces
     begin = (part - band * job.pieces) * job.piece
     row = band * height
-    rows = larger(smaller(height, job.outer - row), 0)  # a short run has empty tiles
+    rows = larger(smaller(height, job.outer - row), 0)  # a short ghost batch has empty tiles
     stride = job.channels * job.inner
     start = row * stride + first * job.inner + begin
     if job.planar:

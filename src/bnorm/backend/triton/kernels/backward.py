@@ -97,7 +97,7 @@ def gradient_sums(
     partial: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
-    run_rows: tl.tensor,
+    ghost_rows: tl.tensor,
     channels: tl.tensor,
     inner: tl.tensor,
     width: tl.tensor,
@@ -110,10 +110,10 @@ def gradient_sums(
     GATED: tl.constexpr,
 ) -> None:
     """The sums of g and g * xhat."""
-    run, split, channel, tiles, place, column, steps, bounds = begin(
-        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    ghost, split, channel, tiles, place, column, steps, bounds = begin(
+        outer, ghost_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
-    stats += run * SECTION * channels
+    stats += ghost * SECTION * channels
     per_channel = from_block(stats, channels, channel)
     path = tiles, place, column, steps, bounds
     # fmt: off
@@ -138,7 +138,7 @@ def gradient_sums(
         of_g = tl.where(is_sound, of_g, first.to(tl.float64) * _UP)
         of_product = tl.where(is_sound, of_product, second.to(tl.float64) * _UP)
     # fmt: on
-    leave_sums(partial, of_g, of_product, run * splits + split, channels, channel)
+    leave_sums(partial, of_g, of_product, ghost * splits + split, channels, channel)
 
 
 @triton.jit
@@ -154,14 +154,14 @@ def parameter_gradients(
     ADD_BIAS: tl.constexpr,
 ) -> None:
     """dbias = sum(g) and dweight = sum(g * xhat). `sums` gets both, as if from a single split."""
-    run, channel = this_block(channels, CHANNELS)
-    first, second = merge_sums(partial + 2 * run * splits * channels, splits, channels, channel)
+    ghost, channel = this_block(channels, CHANNELS)
+    first, second = merge_sums(partial + 2 * ghost * splits * channels, splits, channels, channel)
     if dweight is not None:
-        put(dweight + run * channels, channel, channel < channels, second, ADD_WEIGHT)
+        put(dweight + ghost * channels, channel, channel < channels, second, ADD_WEIGHT)
     if dbias is not None:
-        put(dbias + run * channels, channel, channel < channels, first, ADD_BIAS)
+        put(dbias + ghost * channels, channel, channel < channels, first, ADD_BIAS)
     if sums is not None:
-        leave_sums(sums, first, second, run, channels, channel)
+        leave_sums(sums, first, second, ghost, channels, channel)
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def input_gradient(
     merges: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
-    run_rows: tl.tensor,
+    ghost_rows: tl.tensor,
     channels: tl.tensor,
     inner: tl.tensor,
     width: tl.tensor,
@@ -201,15 +201,15 @@ def input_gradient(
 
     If it `merges`, `sums` holds those of each split, and split 0 writes the parameters' gradients.
     """
-    run, split, channel, tiles, place, column, steps, bounds = begin(
-        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    ghost, split, channel, tiles, place, column, steps, bounds = begin(
+        outer, ghost_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
-    stats += run * SECTION * channels
+    stats += ghost * SECTION * channels
     affine, unit, at_centre = from_block(stats, channels, channel)
     start, gain, _ = affine
     scale = 0.5 * gain
     if sums is not None:
-        sums += 2 * run * channels
+        sums += 2 * ghost * channels
         first, second = merge_sums(sums, tl.where(merges != 0, splits, 1), channels, channel)
         keeps = channel < tl.where((split == 0) & (merges != 0), channels, 0)
         if dweight is not None:
@@ -218,7 +218,7 @@ def input_gradient(
             put(dbias, channel, keeps, first, ADD_BIAS)
     if CENTRED:
         if joined_count is None:
-            rows = tl.minimum(run_rows, outer - run * run_rows)
+            rows = tl.minimum(ghost_rows, outer - ghost * ghost_rows)
             count = count_of(stats, truth, rows, inner, channels)
         else:
             count = tl.load(joined_count)

@@ -59,7 +59,7 @@ def stat(block: tl.tensor, row: tl.constexpr, channels: tl.tensor, channel: tl.t
 def count_of(
     stats: tl.tensor, truth: tl.tensor, rows: tl.tensor, inner: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:
-    """What a run's sums are divided by."""
+    """What a ghost batch's sums are divided by."""
     count = (rows.to(tl.int64) * inner).to(tl.float64)
     if truth is not None:
         count = tl.maximum(tl.load(stats + channels.to(tl.int64) * COUNT), 1.0)
@@ -90,7 +90,7 @@ def completed(
     invstd = _inverse_root(var + from_bits(eps_bits))
     scale, shift = read(weight, channel, mask, 1.0), read(bias, channel, mask, 0.0)
     if renorm is not None:
-        # As `variations.corrections`. xhat * r + d is xhat with another weight and bias.
+        # As `batching.corrections`. xhat * r + d is xhat with another weight and bias.
         sigma = tl.sqrt(stat(renorm, 1, channels, channel) + from_bits(eps_bits))
         rmax, dmax = stat(renorm, 2, channels, channel), stat(renorm, 3, channels, channel)
         shift += scale * _clip((mean - stat(renorm, 0, channels, channel)) / sigma, -dmax, dmax)

@@ -40,7 +40,7 @@ def moment_sums(
     kind: tl.tensor,
     eps_is_tiny: tl.tensor,
     outer: tl.tensor,
-    run_rows: tl.tensor,
+    ghost_rows: tl.tensor,
     channels: tl.tensor,
     inner: tl.tensor,
     width: tl.tensor,
@@ -54,8 +54,8 @@ def moment_sums(
 
     If there is an update, the row after those sums counts the next kernel's programs, from 0.
     """
-    run, split, channel, tiles, start, start_column, steps, bounds = begin(
-        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    ghost, split, channel, tiles, start, start_column, steps, bounds = begin(
+        outer, ghost_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
     if (tl.program_id(0) == 0) & (kind != 0):
         tl.store(partial + 2 * splits * channels, 0.0)
@@ -97,8 +97,8 @@ def moment_sums(
         n = tl.where(mask, tile, tile - 1).to(tl.float32)
 
     # The lanes are joined about a float32 guess at their mean, so no large terms cancel.
-    end_row = tl.minimum((run + 1) * run_rows, outer)
-    origin = origin_of(x, truth, run * run_rows, end_row, inner, channels, channel)
+    end_row = tl.minimum((ghost + 1) * ghost_rows, outer)
+    origin = origin_of(x, truth, ghost * ghost_rows, end_row, inner, channels, channel)
     count = total(n, PLANAR)
     guess = origin + total(n * (pivot - origin[None, :] + mean), PLANAR) / tl.maximum(count, 1.0)
     off = pivot - guess[None, :] + mean
@@ -123,7 +123,7 @@ def moment_sums(
             second += total(wide * wide, PLANAR)
             place, column = advance(place, column, steps, PLANAR)
             tiles -= 1
-    leave_sums(partial, first, second, run * splits + split, channels, channel)
+    leave_sums(partial, first, second, ghost * splits + split, channels, channel)
 
 
 @triton.jit
@@ -163,20 +163,20 @@ def fill_stats(
     skips: tl.tensor,
     eps_bits: tl.tensor,
     outer: tl.tensor,
-    run_rows: tl.tensor,
+    ghost_rows: tl.tensor,
     channels: tl.tensor,
     inner: tl.tensor,
     splits: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> None:
     """Where no y is wanted yet, or the splits are too many for each program of `apply` to add."""
-    run, channel = this_block(channels, CHANNELS)
-    mask, end_row = channel < channels, tl.minimum((run + 1) * run_rows, outer)
-    stats += run * SECTION * channels
+    ghost, channel = this_block(channels, CHANNELS)
+    mask, end_row = channel < channels, tl.minimum((ghost + 1) * ghost_rows, outer)
+    stats += ghost * SECTION * channels
     if given_mean is None:
-        count = count_of(stats, truth, end_row - run * run_rows, inner, channels)
-        origin = origin_of(x, truth, run * run_rows, end_row, inner, channels, channel)
-        partial += 2 * run * splits * channels
+        count = count_of(stats, truth, end_row - ghost * ghost_rows, inner, channels)
+        origin = origin_of(x, truth, ghost * ghost_rows, end_row, inner, channels, channel)
+        partial += 2 * ghost * splits * channels
         mean, var = _moments(origin, partial, splits, count, channels, channel)
     else:
         mean, var = read(given_mean, channel, mask, 0.0), read(given_var, channel, mask, 1.0)
@@ -221,7 +221,7 @@ def apply(
     eps_bits: tl.tensor,
     parameter: tl.tensor,
     outer: tl.tensor,
-    run_rows: tl.tensor,
+    ghost_rows: tl.tensor,
     channels: tl.tensor,
     inner: tl.tensor,
     width: tl.tensor,
@@ -233,8 +233,8 @@ def apply(
     ACTIVATION: tl.constexpr,
 ) -> None:
     """If it `merges`, each program adds the splits' sums, and split 0 does all of `fill_stats`."""
-    run, split, channel, tiles, place, column, steps, bounds = begin(
-        outer, run_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
+    ghost, split, channel, tiles, place, column, steps, bounds = begin(
+        outer, ghost_rows, channels, width, splits, PLANAR, VEC, ROWS, COLUMNS
     )
     exists, kept = channel < channels, tl.where(split == 0, channels, 0)
     if given_mean is not None:
@@ -252,7 +252,7 @@ def apply(
             mean, var, weight, bias, None, eps_bits, stats, channels, channel, kept
         )
     else:
-        own = stats + run * SECTION * channels
+        own = stats + ghost * SECTION * channels
         mean, invstd = stat(own, MEAN, channels, channel), stat(own, INVSTD, channels, channel)
         scale, shift = stat(own, WEIGHT, channels, channel), stat(own, BIAS, channels, channel)
     affine = as_affine(mean, invstd, scale, shift)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def this_block(channels: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    """The run and the channels of a program that only adds the splits' sums."""
+    """The ghost batch and the channels of a program that only adds the splits' sums."""
     program, blocks = tl.program_id(0).to(tl.int64), (channels + CHANNELS - 1) // CHANNELS
     return program // blocks, program % blocks * CHANNELS + tl.arange(0, CHANNELS)
 

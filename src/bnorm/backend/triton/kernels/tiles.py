@@ -13,7 +13,7 @@ import triton.language as tl
 @triton.jit
 def begin(
     outer: tl.tensor,
-    run_rows: tl.tensor,
+    ghost_rows: tl.tensor,
     channels: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
@@ -22,32 +22,34 @@ def begin(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """This program's run, split and channels, its number of tiles, and its path through them.
+    """This program's ghost batch, split and channels, its count of tiles and its path over them.
 
     `width` is the vectors in a plane, or in a row. Neighbours in the grid are so in memory too.
-    Without ghost batches there is one run.
+    Without ghost batches there is one ghost batch.
     """
     program, width, splits = tl.program_id(0).to(tl.int64), width.to(tl.int64), splits.to(tl.int64)
     groups = channels if PLANAR else (channels + COLUMNS - 1) // COLUMNS
-    run, split, group = program // groups // splits, program // groups % splits, program % groups
-    rows = tl.minimum(run_rows, outer - run * run_rows)
+    ghost, split, group = program // groups // splits, program // groups % splits, program % groups
+    rows = tl.minimum(ghost_rows, outer - ghost * ghost_rows)
     across, lane, step = tl.arange(0, COLUMNS).to(tl.int64), tl.arange(0, ROWS), splits * ROWS
     if PLANAR:
         channel, stride, lanes = group + tl.full((1,), 0, tl.int64), channels * width, rows * width
         column = (split * ROWS + lane) % width
-        place = (run * run_rows + (split * ROWS + lane) // width) * stride + group * width + column
+        place = (
+            (ghost * ghost_rows + (split * ROWS + lane) // width) * stride + group * width + column
+        )
         steps = step // width * stride + step % width, step % width, width, stride - width
         down, exists = tl.full((ROWS,), 0, tl.int64), tl.full((COLUMNS,), 1, tl.int1)
     else:
         # A scalar moves. A vector that did would change threads on every turn of the loop.
         across += group * COLUMNS
         channel, stride, lanes = across, width, rows
-        place = (run * run_rows + split * ROWS) * width
+        place = (ghost * ghost_rows + split * ROWS) * width
         column, steps = place, (step * width, step, width, width)
         down, exists = lane * width, across < width * VEC
-    bounds = (run * run_rows + rows) * stride, down, across, exists, stride, width
+    bounds = (ghost * ghost_rows + rows) * stride, down, across, exists, stride, width
     return (
-        run,
+        ghost,
         split,
         channel,
         (lanes - split * ROWS + step - 1) // step,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bnorm.definition.conventions import CONVENTIONS
-from bnorm.torch.fusion import spellings
+from bnorm.torch.fusion import aliases
 from bnorm.torch.ops.request import Request
 from bnorm.torch.tools import measuring
 from bnorm.torch.tools.measuring import Channels
@@ -17,7 +17,7 @@ from bnorm.torch.tools.measuring import Channels
 _MOST_CALLS = 32
 # With so many values, chance alone moves a sample's variance by less than the usual limit.
 _FEWEST_FOR_A_VARIANCE = 16
-_DROPOUTS = {*spellings.DROPOUTS, torch.nn.functional.alpha_dropout}
+_DROPOUTS = {*aliases.DROPOUTS, torch.nn.functional.alpha_dropout}
 
 
 def _joined(earlier: Tensor | None, found: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class Seen:
 
 
 class Observation(measuring.Measurement):
-    keeps_variations = True
+    keeps_batch_options = True
 
     def __init__(self, layers: dict[str, Any], with_dropout: bool = False) -> None:
         super().__init__(layers)

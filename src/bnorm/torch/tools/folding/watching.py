@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bnorm.torch import internals
-from bnorm.torch.fusion import spellings
+from bnorm.torch.fusion import aliases
 from bnorm.torch.layers import takeover
 from bnorm.torch.layers.options import WithOptions
 from bnorm.torch.tools.folding import bytecode, linearity, reshapes
@@ -97,13 +97,13 @@ class Watch(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if func in spellings.METADATA or func is internals.ASSERT:
+        if func in aliases.METADATA or func is internals.ASSERT:
             return result
         user = self._running[-1]
         self.steps[user].append(func)
         if args and (source := self._source(args[0])):
             # Someone may switch a dropout back on, so only one that can never drop is passed over.
-            if func in spellings.DROPOUTS and kwargs.get("p") == 0 and result is args[0]:
+            if func in aliases.DROPOUTS and kwargs.get("p") == 0 and result is args[0]:
                 return result
             is_reshape = func in reshapes.FUNCTIONS
             if is_reshape and (

@@ -1,4 +1,4 @@
-"""The known-answer check of a single kernel, of any operation, stage and variation."""
+"""The known-answer check of a single kernel, of any operation, stage and batch options."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.backend import reference
 from bnorm.backend.base import Kernel
 from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Sums, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs, Sums
 from bnorm.definition.problem import GRADIENTS, Problem
-from bnorm.dispatch import trial
+from bnorm.dispatch import probe
 
 
 def _arrays(problem: Problem) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -54,21 +54,21 @@ def _run(kernel: Kernel, problem: Problem, arrays: dict[str, Array]) -> None:
     if problem.op == "backward":
         joined = Sums(arrays["sums"], arrays["count"]) if "sums" in arrays else None
         x, dy, residual, stats, mask = map(get, ("x", "dy", "residual", "stats", "mask"))
-        given = Upstream(x, dy, residual, stats, joined=joined, mask=mask)
+        given = BackwardInputs(x, dy, residual, stats, joined=joined, mask=mask)
         kernel.backward(given, Grads._make(get(f"d{name}") for name in GRADIENTS))
         return
     inputs = Inputs._make(map(get, Inputs._fields))
-    if kernel.varied is None:
+    if kernel.with_batch_options is None:
         kernel.forward(inputs, get("y"), get("stats"))
     else:
-        kernel.varied(inputs, *map(get, ("y", "stats", "mask", "renorm")))
+        kernel.with_batch_options(inputs, *map(get, ("y", "stats", "mask", "renorm")))
 
 
 def fault_of(kernel: Kernel, problem: Problem, library: Library) -> str | None:
-    """Run the kernel of a problem that has one run, and say how it differs from the reference."""
+    """Run a kernel on one ghost batch, and say how it differs from the reference."""
     expected, written = _arrays(problem)
     got = {name: library.adopt(array.copy(), problem.device) for name, array in expected.items()}
     _run(reference.BACKEND.prepare(problem, NUMPY), problem, expected)
     _run(kernel, problem, got)
-    faults = (trial.difference(n, got[n], expected[n], problem, library) for n in written)
+    faults = (probe.difference(n, got[n], expected[n], problem, library) for n in written)
     return next(filter(None, faults), None)

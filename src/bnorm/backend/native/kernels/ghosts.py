@@ -1,4 +1,4 @@
-"""With a variation, each step gets a job of its own, in which its run is the whole tensor."""
+"""With batch options, each step gets its own job, in which its ghost batch is all of x."""
 
 from bnorm.backend.native.job import SAMPLES
 from bnorm.backend.native.kernels import phases
@@ -19,20 +19,20 @@ def step(
     whole: Job, table: Pointer, block: Pointer, phase: int, group: int, task: int, last: int
 ) -> bool:
     """As `phases.step`, for any job."""
-    if not whole.is_varied:
+    if not whole.has_batch_options:
         return phases.step(whole, table, block, phase, group, task, last)
-    job, run = copied(whole), group // whole.run_groups
-    row, pitch = run * job.run_rows, 8 * job.channels
+    job, ghost = copied(whole), group // whole.ghost_groups
+    row, pitch = ghost * job.ghost_rows, 8 * job.channels
     by = row * job.channels * job.inner * job.itemsize
-    job.outer = smaller(job.run_rows, job.outer - row)
+    job.outer = smaller(job.ghost_rows, job.outer - row)
     job.x, job.residual, job.dy = job.x + by, _moved(job.residual, by), _moved(job.dy, by)
     job.out, job.second = _moved(job.out, by), _moved(job.second, by)
     job.mask = _moved(job.mask, row * job.mask_pitch)
-    job.samples = _moved(job.samples, run * 8 * SAMPLES)
+    job.samples = _moved(job.samples, ghost * 8 * SAMPLES)
     if job.is_backward:
-        job.weight, job.bias = _moved(job.weight, run * pitch), _moved(job.bias, run * pitch)
+        job.weight, job.bias = _moved(job.weight, ghost * pitch), _moved(job.bias, ghost * pitch)
     if job.stats:
-        job.stats += run * SECTION * pitch
+        job.stats += ghost * SECTION * pitch
         count = doubles(job.stats)[COUNT * job.channels]
         job.values = count if count > 0 else 1.0
-    return phases.step(job, table, block, phase, group - run * job.run_groups, task, last)
+    return phases.step(job, table, block, phase, group - ghost * job.ghost_groups, task, last)

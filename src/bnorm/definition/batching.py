@@ -1,7 +1,7 @@
 """Masks, ghost batches and renormalization. Each changes which statistics a value is given.
 
-A mask says which positions count. `ghost` cuts the batch into runs with statistics of their own.
-Renormalization turns a run's xhat into xhat * r + d, which is only another weight and bias.
+A mask says which positions count. `ghost` cuts the batch into ghost batches, each with its own
+statistics. Renormalization turns xhat into xhat * r + d, which is only another weight and bias.
 """
 
 import numbers
@@ -11,16 +11,16 @@ from bnorm.arrays.base import Array
 from bnorm.errors import BadTypeError, BadValueError
 
 
-class Variation(NamedTuple):
+class BatchOptions(NamedTuple):
     mask: Array = None
     ghost: int | None = None
     renorm: Any = None  # the stored mean and variance, rmax and dmax
 
     @property
-    def kind(self) -> "Variation":
+    def kind(self) -> "BatchOptions":
         """Return the part that a plan depends on, with True in the place of each array."""
         mask, renorm = None if self.mask is None else True, None if self.renorm is None else True
-        return Variation(mask, self.ghost, renorm)
+        return BatchOptions(mask, self.ghost, renorm)
 
 
 def check_ghost(ghost: object) -> int | None:
@@ -46,10 +46,10 @@ def check_limits(renorm: object) -> tuple[float, float] | None:
     return float(renorm[0]), float(renorm[1])
 
 
-def of(mask: Array, ghost: object = None, renorm: Any = None) -> Variation | None:
+def of(mask: Array, ghost: object = None, renorm: Any = None) -> BatchOptions | None:
     if mask is None and ghost is None and renorm is None:
         return None
-    return Variation(mask, check_ghost(ghost), renorm)
+    return BatchOptions(mask, check_ghost(ghost), renorm)
 
 
 def corrections(mean: Any, var: Any, eps: float, renorm: Any) -> tuple[Any, Any]:

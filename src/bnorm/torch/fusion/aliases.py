@@ -26,21 +26,21 @@ def _forms(name: str) -> Iterator[tuple[Any, bool]]:
                         yield getattr(function, overload), in_place
 
 
-class _Spelling(NamedTuple):
+class _Alias(NamedTuple):
     usual: Activation  # It has PyTorch's default for any parameter.
     in_place: bool
     accepted: list[Mapping[str, object]]  # Each set of other arguments that makes it ours.
 
 
-def _activations() -> dict[Any, _Spelling]:
-    found: dict[Any, _Spelling] = {}
+def _activations() -> dict[Any, _Alias]:
+    found: dict[Any, _Alias] = {}
     for name, row in TABLE.items():
         usual = parse(name)
         assert usual is not None
-        for spelt, arguments in row.spellings:
+        for spelt, arguments in row.aliases:
             for function, in_place in _forms(spelt):
-                spelling = found.setdefault(function, _Spelling(usual, in_place, []))
-                spelling.accepted.append(arguments)
+                alias = found.setdefault(function, _Alias(usual, in_place, []))
+                alias.accepted.append(arguments)
     return found
 
 
@@ -77,7 +77,7 @@ class Activating(NamedTuple):
 
 
 def _activating(activation: Activation, in_place: bool) -> Activating:
-    name, arguments = TABLE[activation.name].spellings[0]
+    name, arguments = TABLE[activation.name].aliases[0]
     if parameter := TABLE[activation.name].parameter:
         keyword, _ = parameter
         arguments = {keyword: activation.parameter}

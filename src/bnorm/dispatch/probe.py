@@ -8,7 +8,7 @@ from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.backend import reference
 from bnorm.backend.base import Kernel
 from bnorm.definition import statistics
-from bnorm.definition.operands import Grads, Inputs, Upstream
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs
 from bnorm.definition.problem import GRADIENTS, Problem
 
 # Relative L2 error. Wide enough for a vendor's float32 sums; a wrong formula is far outside it.
@@ -29,7 +29,7 @@ def difference(
     return f"{what} is off by {error:.2g}, relative to the reference"
 
 
-class Trial:
+class Probe:
     """Ordinary data for a forward or infer problem and, after a forward, for its backward."""
 
     def __init__(self, problem: Problem, library: Library) -> None:
@@ -60,7 +60,7 @@ class Trial:
 
     @staticmethod
     def nbytes(problem: Problem) -> int:
-        """Return a trial's memory: eight tensors, and 56 bytes a value for the reference."""
+        """Return a probe's memory: eight tensors, and 56 bytes a value for the reference."""
         return 56 * problem.size + 8 * problem.nbytes
 
     def _allocate(self, library: Library, device: str) -> dict[str, Array]:
@@ -88,7 +88,7 @@ class Trial:
         workspace = forward.forward(Inputs(*inputs[:-1]), out["y"], out.get("stats"))
         if backward is not None:
             residual = residual if self.problem.activation else None
-            given = Upstream(x, dy, residual, out["stats"], workspace)
+            given = BackwardInputs(x, dy, residual, out["stats"], workspace)
             backward.backward(given, Grads(*map(out.get, GRADIENTS)))
 
     def _from_reference(self) -> dict[str, Array]:
