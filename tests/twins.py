@@ -35,7 +35,7 @@ def step(function, module, *inputs):
     dy = torch.linspace(-1, 2, y.numel()).sin().reshape(y.shape).to(y.device, y.dtype)
     return (
         y,
-        torch.autograd.grad(y, [*inputs, *module.parameters()], dy),
+        torch.autograd.grad(y, [*inputs, *(p for p in module.parameters() if p.requires_grad)], dy),
         copy.deepcopy(module.state_dict()),
     )
 

@@ -1,20 +1,19 @@
 """The operator: `forward`, `backward` and `infer`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from bnorm.arrays import GUARDED
 from bnorm.arrays.base import Array, Form
 from bnorm.arrays.changes import has_changed, stamp
-from bnorm.call import run
-from bnorm.call import step as steps
+from bnorm.call import prepared
 from bnorm.call.check import gradient_names, refuse_gradients
+from bnorm.call.context import Context
+from bnorm.call.prepared import prepare
 from bnorm.definition import batching, statistics
 from bnorm.definition.activations import Spelled
 from bnorm.definition.layout import Axis
-from bnorm.definition.operands import GradientMask, Grads, Inputs, Options
+from bnorm.definition.operands import GradientMask, Grads
 from bnorm.errors import BadTypeError, InputChangedError
 
 _EVERYTHING = GradientMask()
@@ -26,12 +25,10 @@ class Saved:
     It refers to x, and to the residual if there was an activation, so leave those unchanged.
     """
 
-    __slots__ = ("_call", "_context", "_residual", "_stamps", "_step", "_x")
+    __slots__ = ("_call", "_context", "_residual", "_stamps", "_x")
 
-    def __init__(
-        self, context: run.Context, x: Array, residual: Array, step: steps.Step | None = None
-    ) -> None:
-        self._context, self._call, self._x, self._step = context, context.call, x, step
+    def __init__(self, context: Context, x: Array, residual: Array) -> None:
+        self._context, self._call, self._x = context, context.call, x
         self._residual = (
             None if residual is None or not context.call.problem.activation else residual
         )
@@ -118,19 +115,10 @@ def forward(
     """
     if type(x) is not np.ndarray or residual is not None:
         refuse_gradients(x, weight, bias, residual)
-    if type(x) in GUARDED and out is residual is mask is ghost is None:
-        arrays = x, weight, bias, mean, var, None
-        # True equals 1, and is no axis.
-        conditions: Any = "forward", axis, eps, activation, backend, type(axis), type(eps)
-        if step := steps.find(x, arrays, conditions):
-            y, context = step.forward(x, arrays)
-        else:
-            options = Options(axis, eps, activation, backend)
-            step, y, context = steps.first("forward", Inputs(*arrays), options, conditions)
-        return y, Saved(context, x, None, step)
-    inputs = Inputs(x, weight, bias, mean, var, residual)
     batch_options = None if mask is None and ghost is None else batching.of(mask, ghost)
-    y, context = run.forward(inputs, Options(axis, eps, activation, backend, batch_options), out)
+    options = axis, eps, activation, backend, batch_options
+    known, arrays = prepare("forward", (x, weight, bias, mean, var, residual), options, None, out)
+    y, context = known.forward(arrays)
     return y, Saved(context, x, residual)
 
 
@@ -173,17 +161,9 @@ def infer(
     """
     if type(x) is not np.ndarray or residual is not None:
         refuse_gradients(x, weight, bias, residual)
-    if type(x) in GUARDED and out is residual is mask is None:
-        arrays = x, weight, bias, mean, var, None
-        conditions: Any = "infer", axis, eps, activation, backend, type(axis), type(eps)
-        if step := steps.find(x, arrays, conditions):
-            return step.infer(x, arrays)
-        options = Options(axis, eps, activation, backend)
-        _, y, _ = steps.first("infer", Inputs(*arrays), options, conditions)
-        return y
-    inputs = Inputs(x, weight, bias, mean, var, residual)
-    batch_options = None if mask is None else batching.of(mask)
-    return run.infer(inputs, Options(axis, eps, activation, backend, batch_options), out)
+    options = axis, eps, activation, backend, None if mask is None else batching.of(mask)
+    known, arrays = prepare("infer", (x, weight, bias, mean, var, residual), options, None, out)
+    return known.infer(arrays)
 
 
 def backward(
@@ -229,7 +209,5 @@ def backward(
             None if needs is None else gradient_names(needs, "needs"),
             accumulate if type(accumulate) is bool else gradient_names(accumulate, "accumulate"),
         )
-    if saved._step is not None and out is None:
-        return Grads._make(saved._step.backward(saved._context, saved._x, dy, None, wanted))
-    targets = run.NO_GRADIENTS if out is None else out
-    return run.backward(saved._context, saved._x, dy, saved._residual, wanted, targets)
+    given = saved._context, saved._x, dy, saved._residual, wanted, None, out or ()
+    return Grads._make(prepared.backward(*given))

@@ -10,7 +10,7 @@ from bnorm import arrays, settings
 from bnorm.arrays import NUMPY, Array, Info
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend import registry
-from bnorm.call import check, run
+from bnorm.call import check, prepared
 from bnorm.definition import batching
 from bnorm.definition.activations import Spelled
 from bnorm.definition.description import Call
@@ -167,7 +167,7 @@ def explain(
     inputs = Inputs(info, weight, bias, mean, var, residual)
     options = Options(axis, eps, activation, None, batching.of(mask, ghost))
     call = describe_call(first, inputs, options, out)
-    strict = run.strict_backend(backend)
+    strict = prepared.strict_backend(backend)
     is_prediction = info.library is NUMPY and call.problem.device_type == "cuda"
     if cudnn_version is not None and not is_prediction:
         raise BadValueError("cudnn_version is for a prediction; give a shape, and the device cuda")

@@ -19,7 +19,7 @@ import bnorm
 from bnorm.arrays import Info
 from bnorm.arrays.torch_tensors import TORCH
 from bnorm.backend.cudnn import api
-from bnorm.call import run
+from bnorm.call import prepared
 from bnorm.definition.operands import Inputs, Options
 from bnorm.dispatch import cache, choice, health, store
 
@@ -157,17 +157,18 @@ def test_triton_goes_first_and_cudnn_takes_float64(cudnn):
 def test_pytorchs_switch_holds_for_tensors(cudnn, monkeypatch):
     bnorm.forward(RIG.put(X))
     monkeypatch.setattr(TORCH, "is_capturing", lambda device: False)
-    monkeypatch.setattr(TORCH, "allocator", lambda *arguments: None)
+    for method in "allocator", "block_maker", "stream_getter":
+        monkeypatch.setattr(TORCH, method, lambda *arguments: None)
     inputs = Inputs(Info((4, 3), (3, 1), "float64", "cuda:0", TORCH))
     with mock.patch.object(choice, "require", wraps=choice.require) as require:
         for _ in range(3):
-            assert run.plan_forward("forward", inputs, Options()).backend == "cudnn"
+            assert prepared.prepare("forward", inputs, Options())[0].backend == "cudnn"
         for _ in range(3):
             with (
                 torch.backends.cudnn.flags(enabled=False),
                 pytest.raises(bnorm.UnsupportedError, match=r"torch\.backends\.cudnn\.enabled"),
             ):
-                run.plan_forward("forward", inputs, Options())
+                prepared.prepare("forward", inputs, Options())[0]
     assert require.call_count == 2  # the plan was kept, and so was the refusal
     assert bnorm.forward(RIG.put(X))[1].backend == "cudnn"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import sys
 
 import pytest
@@ -70,17 +71,13 @@ def test_progress_shows_on_a_terminal_and_is_then_erased(monkeypatch, is_termina
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(building, "_compile", lambda spec: b"code")
     with bnorm.config(threads=1):
         assert len(list(building.compile_all(LOOPS))) == 4
-    shown = stream.getvalue().split("\r")
-    assert [line.count("#") for line in shown if "compiling" in line] == [
-        0,
-        5,
-        10,
-        15,
-    ] * is_terminal
-    assert not "".join(shown[-2:]).strip()
+    shown = stream.getvalue()
+    assert sorted({*map(int, re.findall(r"(\d+)%", shown))}) == [0, 25, 50, 75, 100] * is_terminal
+    assert shown.endswith("\x1b[2K") if is_terminal else not shown
 
 
 def test_after_warm_a_step_compiles_nothing(own_cache):

@@ -134,7 +134,7 @@ def test_the_check_takes_every_kind_of_problem(checked):
         ).sum().backward()
         bt.BatchNorm1d(5, affine=False).eval()(x.detach(), mask=mask)
         context, x = stages.moments(Inputs(x := x.detach()), Options()), x.detach()
-        context = stages.followed_by(context, None)
+        context = context.followed_by(None)
         sums = Sums(stages.gradient_sums(context, x, x, None, False), np.array([6.0]))
         stages.input_gradient(context, x, x, None, GradientMask(frozenset("x")), sums)
     assert [p.stage or p.op for p in checked] == [

@@ -22,7 +22,7 @@ import bnorm
 import bnorm.torch as bt
 from bnorm.backend.triton import binding
 from bnorm.dispatch import cache
-from bnorm.torch.ops import sync
+from bnorm.torch.layers import modules
 
 LAST = torch.channels_last
 # These describe or allocate memory, and queue nothing.
@@ -102,7 +102,7 @@ def synchronized():
     group = {"get_world_size": lambda group: 4, "get_backend": lambda group: "nccl"}
     with (
         mock.patch.multiple(dist, create=True, **group, **collectives),
-        mock.patch.object(sync, "spans_processes", return_value=True),
+        mock.patch.object(modules, "spanning", return_value="a group"),
     ):
         for adds in False, True:
             found = launches(

@@ -20,7 +20,7 @@ def test_the_four_stages_make_a_whole_call(interpreter, random, backend, layout)
     with bnorm.config(prefer=backend):
         context = stages.moments(Inputs(x, weight, bias), Options())
         y, z = (stages.apply(context, x, residual, activation) for activation in (silu, None))
-        context = stages.followed_by(context, silu, True)
+        context = context.followed_by(silu, True)
         dbias, dweight = sums = stages.gradient_sums(context, x, dy, z, gated=True)
         wanted = GradientMask(frozenset(["x", "residual"]), gated=True)
         grads = stages.input_gradient(context, x, dy, z, wanted, Sums(sums, np.array([105.0])))

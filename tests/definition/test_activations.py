@@ -6,13 +6,13 @@ from support import noise
 import bnorm
 from bnorm.backend.native import building
 from bnorm.definition.activations import TABLE, parse
-from bnorm.torch.ops import composite
+from bnorm.torch.ops import decomposition
 
 
 @pytest.mark.parametrize("spelled", [*TABLE, ("leaky_relu", -0.5)])
 def test_each_row_is_pytorchs_function_at_the_kinks_too(spelled):
     z = torch.arange(-28, 29, dtype=torch.float64).div(4).requires_grad_()
-    y, activation = composite.finish(z, None, spelled), parse(spelled)
+    y, activation = decomposition.finish(z, None, spelled), parse(spelled)
     values, (slopes,) = z.detach().numpy(), torch.autograd.grad(y.sum(), z)
     np.testing.assert_allclose(activation.value(values), y.detach(), atol=1e-14)
     np.testing.assert_allclose(activation.gradient(values, np.ones(57)), slopes, atol=1e-14)

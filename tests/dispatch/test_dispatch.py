@@ -35,8 +35,8 @@ def ran(fresh, monkeypatch):
         def noted(function):
             return lambda *a: record.append((chosen.backend, call.problem.op)) or function(*a)
 
-        forward, backward, *rest = chosen.kernel
-        return chosen._replace(kernel=Kernel(noted(forward), noted(backward), *rest))
+        forward, backward, description, *_ = chosen.kernel
+        return chosen._replace(kernel=Kernel(noted(forward), noted(backward), description))
 
     monkeypatch.setattr(choice, "require", spy)
     return record

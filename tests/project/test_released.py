@@ -1,5 +1,6 @@
 """What users stored with an earlier release opens, and gives the results recorded then."""
 
+import importlib
 import json
 import pickle
 
@@ -61,6 +62,10 @@ def check_model(model, want):
     y.backward(torch.tensor(want["dy"]))
     got |= {"dx": x.grad} | {f"after/{k}": v for k, v in model.named_buffers()}
     got |= {f"grad/{k}": v.grad for k, v in model.named_parameters() if v.grad is not None}
+    fixed = (name for name, each in model.named_modules() if getattr(each, "fix_gamma", False))
+    for name in fixed:  # A gradient of zeros was recorded, where there is now none.
+        assert f"grad/{name}.weight" not in got
+        got[f"grad/{name}.weight"] = torch.zeros(())
     assert_results({name: value.detach() for name, value in got.items()}, want)
 
 
@@ -78,6 +83,13 @@ def test_a_pickled_layer(name):
 @pytest.mark.parametrize("name", stored("layer.npz"))
 def test_a_layer_file(name):
     check_layer(bnorm.BatchNorm.load(FOLDER / name), recorded(name))
+
+
+def test_a_layer_file_with_a_waiting_delta():
+    name = "672f070/deferred.npz"
+    layer, want = bnorm.BatchNorm.load(FOLDER / name), recorded(name)
+    assert want.pop("counts_deferred")
+    check_layer(layer, want)
 
 
 def test_pickled_onnx_layers():
@@ -110,6 +122,16 @@ def test_a_recomputing_model_still_saves_memory(load):
     x = torch.randn(16, 3, 16, 16)
     plain, recomputing = (load(f"baee038/{name}.pt").train() for name in ("fused", "recomputing"))
     assert kept_bytes(recomputing, x) < 0.75 * kept_bytes(plain, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("folded", "small_net"), ("partly_folded", "listed_net")]
+)
+def test_a_folded_state(load, name, source):
+    stored_then = load(f"672f070/{name}.state")
+    model = bt.fold(importlib.import_module(source).build().eval(), stored_then["x"])
+    model.load_state_dict(stored_then["state"])
+    torch.testing.assert_close(model(stored_then["x"]), stored_then["y"], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["fused.pt2", "baee038/varied.pt2"])

@@ -15,7 +15,7 @@ from twins import NormAct, fusions, network, same
 import bnorm
 import bnorm.torch as bt
 from bnorm.torch.fusion import origins
-from bnorm.torch.ops import leaving
+from bnorm.torch.routes import fallback
 
 RANK, DEVICE = int(sys.argv[1]), sys.argv[3]
 GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -92,7 +92,7 @@ def on_triton():
 
 def without_kernels():
     """As float64 goes on a GPU."""
-    with mock.patch.object(bt.ops.sync, "can_stage", return_value=False):
+    with mock.patch.object(bt.ops.sync, "has_kernels", return_value=False):
         parts = [torch.randn(n, 5, 3, generator=torch.manual_seed(n)).double() for n in (2, 0, 3)]
         against_the_joined_batch(parts, activation="silu", dtype=torch.float64)
         one_collective_each_way()
@@ -105,7 +105,9 @@ def masked():
     x = torch.randn(7, 2, 6).masked_fill(~mask[:, None], torch.nan)
     against_the_joined_batch(x.split([2, 2, 3]), mask, activation="silu")
     with pytest.raises(bnorm.UnsupportedError, match="ghost"):
-        bt.SyncBatchNorm(2, ghost=2, device=DEVICE)(x.to(DEVICE))
+        bt.SyncBatchNorm.convert_sync_batchnorm(bt.BatchNorm1d(2, ghost=2, device=DEVICE))(
+            x.to(DEVICE)
+        )
 
 
 def recalibrating():
@@ -265,7 +267,7 @@ def left_to_pytorch_on_a_gpu():
     x = torch.randn(12, 3).to(DEVICE)
     with (
         bnorm.config(prefer=()),
-        mock.patch.object(leaving, "is_on_a_gpu", return_value=True),
+        mock.patch.object(fallback, "is_on_a_gpu", return_value=True),
         mock.patch.multiple(torch, **pytorchs_sync_operators()),
         mock.patch.object(origins, "_finish", wraps=origins._finish) as rebuilt,
     ):
@@ -275,7 +277,7 @@ def left_to_pytorch_on_a_gpu():
         dist.all_reduce(ours.grad)
         same(ours.grad, theirs.grad)
     same(lean.state_dict(), stock.state_dict())
-    assert (rebuilt.call_count, bt.report(lean)[0].reason) == (1, leaving.ON_A_GPU)
+    assert (rebuilt.call_count, bt.report(lean)[0].reason) == (1, fallback.ON_A_GPU)
 
 
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=200), 3, RANK)

@@ -19,7 +19,7 @@ from bnorm.arrays.torch_tensors import TORCH
 from bnorm.backend.triton import grids
 from bnorm.call import stages, update
 from bnorm.dispatch import cache, choice
-from bnorm.torch.ops import contest
+from bnorm.torch.routes import autotune
 
 LAST = torch.channels_last
 
@@ -129,7 +129,7 @@ def test_autotuning_may_settle_on_pytorch(device, fresh, monkeypatch, seconds, i
             name: side() or (seconds if name == "pytorch" else 1.0) for name, side in sides.items()
         }
 
-    monkeypatch.setattr(contest, "interleaved_medians", timed)
+    monkeypatch.setattr(autotune, "interleaved_medians", timed)
     stock = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()).to(device)
     fused, x = bt.fuse(copy.deepcopy(stock)), torch.randn(8, 3, device=device)
     with bnorm.config(autotune=True):

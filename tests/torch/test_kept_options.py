@@ -69,21 +69,22 @@ def test_a_layer_without_options_becomes_pytorchs():
     assert type(model[0]) is nn.BatchNorm2d
 
 
-def frozen_as_timm_does(layer):
-    new = DetrFrozenBatchNorm2d(layer.num_features)
-    new.weight.data, new.bias.data = layer.weight.data.clone(), layer.bias.data.clone()
-    new.running_mean.data, new.running_var.data = layer.running_mean.data, layer.running_var.data
-    return new
-
-
 @pytest.mark.parametrize("options", OPTIONS[:-1], ids=str)
-@pytest.mark.parametrize("in_place", [True, False])
-def test_timms_freezing(options, in_place):
-    layer = trained(bt.BatchNorm2d(4, eps=1e-5, **options))
-    model = nn.Sequential(layer) if in_place else nn.Sequential()
-    model.add_module("0", frozen_as_timm_does(layer))
-    same(model.train()(X), layer.eval()(X))
-    assert not any(each.requires_grad for each in model.parameters())
+@pytest.mark.parametrize("in_its_place", [True, False])
+def test_a_frozen_module_on_its_statistics_is_refused(options, in_its_place):
+    layer, mine = bt.BatchNorm2d(4, **options), DetrFrozenBatchNorm2d(4)
+    model = nn.Sequential(layer) if in_its_place else nn.Sequential()
+    mine.running_mean = layer.running_mean
+    with pytest.raises(bnorm.Error, match=r"configure\(model, frozen=True\)"):
+        model.add_module("0", mine)
+    assert list(model) == [layer] * in_its_place
+
+
+def test_a_layer_without_options_is_replaced_by_what_is_assigned():
+    model, mine = nn.Sequential(bt.BatchNorm2d(4)), DetrFrozenBatchNorm2d(4)
+    mine.running_mean = model[0].running_mean
+    model[0] = mine
+    assert model[0] is mine
 
 
 def test_a_class_that_cannot_have_the_option_is_refused():
@@ -123,7 +124,7 @@ def test_no_tool_takes_a_reverted_layer_for_pytorchs():
 
 def test_a_synchronized_subclass_stays_so():
     layer = bt.revert(bt.fuse(bt.SyncBatchNorm.convert_sync_batchnorm(NormAct(4))))
-    assert (layer._bnorm_group, layer._bnorm_record) == ((None,), None)
+    assert (layer._bnorm_options.synchronizes, layer._bnorm_record) == (True, None)
 
 
 @pytest.fixture
@@ -152,13 +153,6 @@ def test_recalibrating_distributed_tensors(one_process):
     same(layer.running_var.full_tensor(), X.var((0, 2, 3)))
 
 
-def reset_as_lightning_does(layer):
-    layer.running_mean = torch.zeros_like(layer.running_mean)
-    layer.running_var = torch.ones_like(layer.running_var)
-    layer.momentum = None
-    layer.num_batches_tracked *= 0
-
-
 def frozen_subclass():
     (layer := bt.fuse(NormAct(4))).frozen = True
     return layer
@@ -176,7 +170,7 @@ def test_frozen_statistics_survive_a_reset(make):
     layer, fresh = trained(make()), nn.BatchNorm2d(4).state_dict()
     want = layer.eval()(X)
     torch.optim.swa_utils.update_bn([X], layer)
-    reset_as_lightning_does(layer)
+    layer.running_mean, layer.running_var = torch.zeros(4), torch.ones(4)
     same(layer.train()(X), want)
     layer.running_mean, layer.running_var = torch.zeros(4), torch.full((4,), 2.0)
     same((layer.running_mean, layer.running_var), (torch.zeros(4), torch.full((4,), 2.0)))

@@ -17,7 +17,8 @@ import bnorm
 import bnorm.torch as bt
 from bnorm.torch import internals, routes
 from bnorm.torch.fusion import origins
-from bnorm.torch.ops import contest, leaving, sync
+from bnorm.torch.layers import modules
+from bnorm.torch.routes import autotune, fallback
 
 EVERY_BACKEND = [each.name for each in bnorm.backends()]
 
@@ -27,7 +28,7 @@ def gpu(request, monkeypatch, fresh):
     """A card, or the CPU taken for one, with Triton's interpreter as its only back end."""
     if request.param == "cpu":
         request.getfixturevalue("interpreter")
-        monkeypatch.setattr(leaving, "is_on_a_gpu", lambda x: True)
+        monkeypatch.setattr(fallback, "is_on_a_gpu", lambda x: True)
     with bnorm.config(disable="native,onednn"), torch.backends.cudnn.flags(True, allow_tf32=False):
         yield request.param
 
@@ -59,7 +60,7 @@ def test_fuse_on_a_gpu_is_the_stock_model(gpu, training, momentum):
     for _ in range(3):
         same(step(fused, fused, x), step(stock, stock, x))
     assert operators(lambda: fused(x)) == operators(lambda: stock(x))
-    assert {entry.reason for entry in bt.report(fused)} == {leaving.ON_A_GPU}
+    assert {entry.reason for entry in bt.report(fused)} == {fallback.ON_A_GPU}
     with bnorm.config(prefer="triton"):
         same(step(fused, fused, x), step(stock, stock, x))
     assert fusions(fused) == ["silu", "relu", None, "relu", None]
@@ -76,7 +77,7 @@ def test_a_stored_tuning_may_choose_the_kernels(gpu, monkeypatch, kernels_win):
     def timed(sides, *arguments):
         return {name: 1.0 + ((name == "pytorch") == kernels_win) for name in sides}
 
-    monkeypatch.setattr(contest, "interleaved_medians", timed)
+    monkeypatch.setattr(autotune, "interleaved_medians", timed)
     fused = bt.fuse(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(), NormAct(3)).to(gpu))
     x = torch.randn(8, 3, device=gpu)
     with bnorm.config(autotune=True, disable="native,onednn,reference"):
@@ -103,12 +104,12 @@ def test_settings_around_a_checkpoint_that_its_second_forward_lacks(gpu, prefer)
 
 def test_a_fused_sync_batch_norm_makes_pytorchs_own_call(gpu, monkeypatch):
     layer, x = bt.fuse(nn.SyncBatchNorm(3, 1e-3, 0.3, device=gpu)), torch.randn(4, 3, device=gpu)
-    monkeypatch.setattr(sync, "spans_processes", lambda group: True)
+    monkeypatch.setattr(modules, "spanning", lambda group: "the group")
     monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
     with mock.patch.object(internals, "sync_batch_norm") as theirs:
         assert layer(x) is theirs.return_value
     tensors = x, layer.weight, layer.bias, layer.running_mean, layer.running_var
-    theirs.assert_called_once_with(*tensors, 1e-3, 0.3, dist.group.WORLD, 2)
+    theirs.assert_called_once_with(*tensors, 1e-3, 0.3, "the group", 2)
     assert layer.num_batches_tracked == 1
 
 

@@ -96,7 +96,14 @@ def test_each_framework_is_reproduced(backend, run):
     with bnorm.config(prefer=backend):
         for index, (x, dy) in enumerate(zip(inputs["x"], inputs["dy"], strict=True)):
             y = module(x := x.clone().requires_grad_())
-            grads = torch.autograd.grad(y, (x, module.weight, module.bias), dy)
+            module.zero_grad()
+            y.backward(dy)
+            assert (module.weight.grad is None) == module.fix_gamma
+            grads = (
+                x.grad,
+                torch.zeros(3) if module.fix_gamma else module.weight.grad,
+                module.bias.grad,
+            )
             for name, got in zip(("y", "dx", "dweight", "dbias"), (y, *grads), strict=True):
                 if name in run:
                     same(got, torch.tensor(run[name][index]))

@@ -367,7 +367,7 @@ def names_in(model):
 def test_a_pickle_names_only_the_package(recompute):
     model = bt.fuse(nn.Sequential(network()[:3], NormAct(8)), recompute)
     model(torch.randn(2, 3, 8, 8))
-    assert names_in(model) == {"bnorm.torch BatchNorm2d", "bnorm.torch new_adopted"}
+    assert names_in(model) == {"bnorm.torch BatchNorm2d", "bnorm.torch new_patched"}
     model[0][1] = model[1] = nn.Identity()
     assert names_in(model) == set()
 

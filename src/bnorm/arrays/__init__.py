@@ -4,13 +4,14 @@ import importlib
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from operator import call
 from typing import Any
 
 import numpy as np
 
 from bnorm.arrays import numpy_arrays, sparse_arrays
-from bnorm.arrays.base import Array, Info, Library
+from bnorm.arrays.base import Array, Guard, Info, Library
 from bnorm.arrays.numpy_arrays import NUMPY
 from bnorm.errors import BadTypeError
 
@@ -32,6 +33,7 @@ def _borrow_from_gpu(array: Array, name: str) -> Array:
     if sys.modules.get("cupy") or ("torch" not in sys.modules and importlib.util.find_spec("cupy")):
         return importlib.import_module("bnorm.arrays.cupy_arrays").CUPY.borrow(array)
     if importlib.util.find_spec("torch"):
+        importlib.import_module("torch")  # Under BNORM_ENABLE, that imports the module below.
         return importlib.import_module("bnorm.arrays.torch_tensors").TORCH.borrow(array)
     raise BadTypeError(f"{name} is on a GPU; install PyTorch or CuPy, to allocate the results")
 
@@ -107,32 +109,44 @@ def nbytes(value: Array) -> int:
     return sum(map(nbytes, sparse_arrays.parts(value)))
 
 
-# The types of array, among those met so far, whose library has a `guard`.
-GUARDED: set[type] = set()
-
-
 class _Signers(dict[type, Callable[[Array], Hashable]]):
     def __missing__(self, kind: type) -> Callable[[Array], Hashable]:
         if (module := _module_for(kind)) and kind in module.PLAIN:
-            if module.HAS_GUARD:
-                GUARDED.add(kind)
             return self.setdefault(kind, module.signature)
         return lambda array: describe(array, "an argument")
 
 
 # For each type of array, a quick function that gives its signature. Arrays with equal signatures
-# have equal descriptions, so a signature can be the key of a plan.
-SIGNERS = _Signers({np.ndarray: numpy_arrays.signature, type(None): type})
+# have equal descriptions.
+_SIGNERS = _Signers({np.ndarray: numpy_arrays.signature})
+
+
+def guard(arrays: Sequence[Array]) -> Guard | None:
+    """Return a test that other arrays of the same classes are like these, the first of which is x.
+
+    It also covers the settings of x's library. It is None while a CUDA graph is captured, since
+    the checks and the tuning that a call needs are put off until afterwards.
+    """
+    x = describe(arrays[0], "x")
+    if x.library.is_capturing(x.device):
+        return None
+    ask = x.library.conditions(x.device)
+    signers = [_SIGNERS[type(array)] for array in arrays]
+    answer, signatures = ask(), [*map(call, signers, arrays)]
+    return x.library.guard(arrays, ask) or (
+        lambda *others: [*map(call, signers, others)] == signatures and ask() == answer
+    )
+
 
 __all__ = [
-    "GUARDED",
     "NUMPY",
-    "SIGNERS",
     "Array",
+    "Guard",
     "Info",
     "Library",
     "borrow",
     "convert",
     "describe",
+    "guard",
     "nbytes",
 ]

@@ -14,6 +14,7 @@ from bnorm.host import process
 
 Array = Any
 Allocator = Callable[[Array], Array]
+Guard = Callable[..., bool]
 
 ITEMSIZES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2}
 
@@ -69,10 +70,8 @@ class Library(ABC):
     def require_memory(self, array: Array, name: str) -> None:  # noqa: B027
         """Raise if the array has less memory than its shape says, where the library allows that."""
 
-    def guard(
-        self, arrays: Sequence[Array], ask: Callable[[], Hashable], answer: Hashable
-    ) -> Callable[..., bool] | None:
-        """Return a test that other arrays are like these, and that `ask()` still gives `answer`.
+    def guard(self, arrays: Sequence[Array], ask: Callable[[], Hashable]) -> Guard | None:
+        """Return a test that other arrays are like these, and that `ask()` gives what it does now.
 
         It is None unless the test is quicker than comparing signatures.
         """
@@ -82,7 +81,7 @@ class Library(ABC):
         return process.default_threads()
 
     def conditions(self, device: str) -> Callable[[], Hashable]:
-        """Return a function that gives the library's own settings, on which a plan depends."""
+        """Return a function that gives the library's own settings, on which a call depends."""
         return self.threads
 
     def switches(self, backend: str) -> list[str]:

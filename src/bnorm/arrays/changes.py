@@ -1,11 +1,13 @@
 """Notice that an array has changed between a forward and its backward.
 
-PyTorch counts the writes to an ordinary tensor. Any other array is known by a sample of its values.
+PyTorch counts the writes to an ordinary tensor. Any other array is known by a sample of its values,
+or by a checksum of them all where the sample says too little.
 """
 
 import functools
 import math
 import sys
+import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -18,6 +20,8 @@ from bnorm.arrays.base import Array
 _ONE_IN, _FEWEST, _MOST = 2048, 16, 1024
 # Up to so many bytes, a copy of the whole array is quicker than a sample.
 _MOST_WHOLE = 16 << 10
+# With fewer different values than this, as in one-hot data, another batch may have the same sample.
+_FEWEST_DISTINCT = 5
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,7 +55,11 @@ def stamp(array: Array) -> object:
     if type(array) is np.ndarray:
         if array.nbytes <= _MOST_WHOLE:
             return array.tobytes("A")
-        return array[_lattice(array.shape)].copy().tobytes()
+        sample = array[_lattice(array.shape)].copy()
+        some = sample.ravel()[:: sample.size // _FEWEST or 1].view(f"u{array.itemsize}")
+        if len({*some.tolist()}) < _FEWEST_DISTINCT:
+            return zlib.crc32(array.ravel("K").view(np.uint8).data)
+        return sample.tobytes()
     if array is None:
         return None
     is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -62,10 +70,12 @@ def stamp(array: Array) -> object:
         return [stamp(part) for part in sparse_arrays.parts(array)]
     if info.library.is_capturing(info.device):  # Nothing may wait, and no value exists yet.
         return None
-    values = arrays.borrow(array)[_lattice(info.shape)]
     if info.device == "cpu":
-        return info.library.to_numpy(values).tobytes()
-    return _OnDevice(values.clone() if is_tensor else values.copy(), info.library.to_numpy)
+        return stamp(info.library.to_numpy(arrays.borrow(array)))
+    values = arrays.borrow(array)[_lattice(info.shape)]
+    return _OnDevice(
+        values.clone() if hasattr(values, "clone") else values.copy(), info.library.to_numpy
+    )
 
 
 def has_changed(array: Array, earlier: object) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from bnorm.arrays import numpy_arrays
 from bnorm.arrays.base import Allocator, Array, Form, Info, Library
 
-PLAIN, HAS_GUARD = (cupy.ndarray,), False
+PLAIN = (cupy.ndarray,)
 
 
 def signature(array: Array) -> Hashable:

@@ -14,13 +14,12 @@ from torch.autograd import forward_ad
 
 from bnorm import settings
 from bnorm.arrays import numpy_arrays, reuse
-from bnorm.arrays.base import Allocator, Array, Form, Info, Library
+from bnorm.arrays.base import Allocator, Array, Form, Guard, Info, Library
 from bnorm.errors import BadTypeError, BadValueError
 from bnorm.host import pages
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)  # `signature` describes these fully, but no subclass.
-HAS_GUARD = True
-# A plan keeps a template for a vector below this size, since `empty_like` is the quickest call.
+# A vector below this size is made from a template, since `empty_like` is the quickest call.
 _MOST_TEMPLATE = 1 << 12
 _STRIDED = torch.strided
 _storage, _offset = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
@@ -40,16 +39,20 @@ def signature(tensor: torch.Tensor) -> Hashable:
         room = tensor.untyped_storage().nbytes()
     except NotImplementedError:  # it is sparse
         return tensor.shape, tensor.dtype, tensor.device, tensor.layout
-    # A dense tensor whose storage has shrunk must not find the plan of one whose storage has not.
+    # A dense tensor whose storage has shrunk must not pass for one whose storage has not.
     if offset := tensor.storage_offset():
         room = min(room - int(offset) * tensor.itemsize, tensor.nbytes)
     where = tensor.is_cpu or tensor.device
     return tensor.shape, tensor.stride(), tensor.dtype, where, tensor.is_neg(), room
 
 
-def guard(
-    tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable], answer: Hashable
-) -> Callable[..., bool]:
+def span(tensor: torch.Tensor) -> int:
+    """Return the bytes from a strided tensor's first value to the end of its last."""
+    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (reach + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def _guard(tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable]) -> Guard:
     """Return a test that other tensors are just like these, in a third of `signature`'s time.
 
     It is the compiler's own, in C++, and also covers the class, `requires_grad` and the modes.
@@ -57,7 +60,7 @@ def guard(
     shapes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
     check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
-    sizes, itemsizes = [t.nbytes for t in tensors], [t.itemsize for t in tensors]
+    answer, sizes, itemsizes = ask(), [*map(span, tensors)], [t.itemsize for t in tensors]
 
     def ends(offsets: list[Any]) -> list[int]:
         return [*map(add, sizes, map(mul, offsets, itemsizes))]
@@ -89,8 +92,7 @@ def require_memory(tensor: torch.Tensor, name: str) -> None:
         room = storage.nbytes() if storage.data_ptr() else 0
     except RuntimeError:
         room = 0
-    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (int(tensor.storage_offset()) + reach + 1) * tensor.itemsize
+    needed = int(tensor.storage_offset()) * tensor.itemsize + span(tensor)
     if room < needed:
         raise BadValueError(
             f"{name} has no memory behind some of its values: it needs {needed} bytes, and its "
@@ -186,10 +188,9 @@ class _Torch(Library):
     def require_memory(self, array: Array, name: str) -> None:
         require_memory(array, name)
 
-    def guard(
-        self, arrays: Sequence[Array], ask: Callable[[], Hashable], answer: Hashable
-    ) -> Callable[..., bool] | None:
-        return guard(arrays, ask, answer) if all(type(each) in PLAIN for each in arrays) else None
+    def guard(self, arrays: Sequence[Array], ask: Callable[[], Hashable]) -> Guard | None:
+        are_plain = all(type(each) in PLAIN and each.layout is _STRIDED for each in arrays)
+        return _guard(arrays, ask) if are_plain else None
 
     def whole(self, block: Array) -> Array:
         return torch.from_numpy(block) if type(block) is np.ndarray else block

@@ -62,8 +62,9 @@ class Kernel(NamedTuple):
     with_update: Callable[[RunningStats], Callable[..., None]] | None = None
 
 
-# A prepared update of dense running statistics, from a block of statistics.
-UpdateKernel = Callable[[Array, RunningStats], None]
+# A prepared update of dense running statistics. It takes the batch's statistics, the running ones
+# with any momentum, and the factor that turns the biased variance into the one that is stored.
+UpdateKernel = Callable[[Array, RunningStats, float], None]
 
 
 class Support(NamedTuple):
@@ -77,6 +78,7 @@ class Support(NamedTuple):
     stages: bool = True  # It can take the statistics and apply them in separate calls.
     sparse: bool = False
     batch_options: bool = False
+    saved_as: tuple[str, ...] = ()  # Its backward is accurate from statistics saved in these types.
 
     def unsupported_reasons(self, problem: Problem) -> list[str]:
         found = []
@@ -96,6 +98,8 @@ class Support(NamedTuple):
             found.append("the statistics are frozen; it has no backward for that")
         if problem.has_batch_options and not self.batch_options:
             found.append("a mask, ghost batches or renormalization is wanted; it has none of them")
+        if problem.saved_as not in (None, *self.saved_as):
+            found.append(f"the statistics were saved in {problem.saved_as}; it cannot refine them")
         if problem.stage and not self.stages:
             found.append(f"the stage {problem.stage!r} is wanted alone; it runs whole calls only")
         return found
@@ -136,7 +140,7 @@ class Backend(ABC):
         """Compile what such problems need at any shape, if doing so for all at once is quicker."""
 
     def prepare_update(
-        self, problem: Problem, library: Library, running: RunningStats, count: int
+        self, problem: Problem, library: Library, running: RunningStats
     ) -> UpdateKernel | None:
-        """Return a kernel for buffers like these and `count` values in a channel, if it has one."""
+        """Return a kernel for buffers like these, if it has one."""
         return None

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from bnorm.arrays import Array, Library
+from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support
 from bnorm.definition import batching, statistics
 from bnorm.definition.operands import BackwardInputs, Grads, Inputs
@@ -32,6 +33,8 @@ def upstream(
     xhat, z = normalize(x, stats, residual)
     if problem.activation is None:
         return xhat, dy
+    if problem.rounds_z:
+        z = z.astype(dtype_named(problem.dtype)).astype(np.float64)
     return xhat, problem.activation.gradient(residual if problem.gated else z, dy)
 
 
@@ -123,6 +126,10 @@ def _backward(problem: Problem, library: Library, given: BackwardInputs, out: Gr
     for index in range(problem.ghosts):
         ghost = _GhostBatch(problem, index, given.mask, given.stats)
         x, dy, residual = map(ghost.packed, tensors)
+        if problem.saved_as:
+            statistics.refine(
+                ghost.stats, *moments(x), problem.eps, statistics.SLACK[problem.saved_as]
+            )
         xhat, g = upstream(problem, x, dy, residual, ghost.stats)
         if len(x):
             sums[:, index] = channel_sum(g), channel_sum(g * xhat)
@@ -137,7 +144,7 @@ def _backward(problem: Problem, library: Library, given: BackwardInputs, out: Gr
 
 class Reference(Backend):
     name = "reference"
-    support = Support(batch_options=True)
+    support = Support(batch_options=True, saved_as=tuple(statistics.SLACK))
 
     def load(self) -> str:
         return f"NumPy {np.__version__}"

@@ -42,19 +42,21 @@ def forward(
     inputs: Inputs,
     y: Array,
     stats: Array,
-    batch_options: batching.BatchOptions,
+    mask: Array,
+    limits: Array,
 ) -> None:
+    """`limits` is the field `renorm` of `BatchOptions`."""
     assert kernel.with_batch_options is not None
     problem, flat = call.problem, call.library.flat
-    mask = None if batch_options.mask is None else flat(batch_options.mask)
+    mask = None if mask is None else flat(mask)
     if stats is None:
         kernel.with_batch_options(inputs, y, None, mask, None)
         return
     ghosts, renorm = _by_ghost(problem, stats), None
     _count(problem, mask, ghosts[:, COUNT])
-    if batch_options.renorm is not None:
+    if limits is not None:
         renorm = stats[RENORM]
-        for row, value in enumerate(batch_options.renorm):
+        for row, value in enumerate(limits):
             renorm[row] = value if isinstance(value, float) else flat(value)
     kernel.with_batch_options(inputs, y, stats[HEAD:], mask, renorm)
 

@@ -1,5 +1,6 @@
-"""One call, from its arguments to a kernel: `run` finds its plan, which `check` and `copies` make.
+"""One call, from its arguments to a kernel.
 
-`update` moves the running statistics, `step` repeats a call behind one guard, and `stages` offers
-the four parts of a call one at a time.
+`prepared` finds and runs a call, which `check` validates and `copies` brings into the kernel's
+form. `context` is what a forward leaves for its backward, `update` moves the running statistics,
+and `stages` offers the four parts of a call one at a time.
 """

@@ -19,6 +19,14 @@ def _forward(dtype: str, activation: Activation | None = None, residual: bool = 
     return Problem("forward", 2, 1, 1, dtype, activation=activation, residual=residual)
 
 
+def _fused(dtype: str, name: str) -> Problem:
+    """Return the backward of a layer whose activation PyTorch has applied."""
+    plain, activation = _forward(dtype), parse(name)
+    assert activation is not None
+    rounds_z = plain.rounding_matters(activation)
+    return plain.backward(None)._replace(activation=activation, rounds_z=rounds_z)
+
+
 def _step(forward: Problem) -> tuple[Problem, Problem]:
     return forward, forward.backward(None)
 
@@ -26,6 +34,7 @@ def _step(forward: Problem) -> tuple[Problem, Problem]:
 def _usual(dtype: str) -> Iterator[Problem]:
     for activation in None, *map(parse, TABLE):
         yield from _step(_forward(dtype, activation))
+    yield from (_fused(dtype, name) for name in TABLE)
     for activation in None, Activation("relu"):
         yield from _step(_forward(dtype, activation, residual=True))
     for activation in map(parse, TABLE):  # A frozen layer keeps z or y in the place of x.
@@ -47,7 +56,7 @@ def for_training(dtype: str, fused: tuple[str, ...], now: settings.Settings) -> 
 
     It is only a head start. If it fails, each call compiles what it needs, and reports why not.
     """
-    problems = [*_step(_forward(dtype)), *(_forward(dtype, parse(n)).backward(None) for n in fused)]
+    problems = [*_step(_forward(dtype)), *(_fused(dtype, name) for name in fused)]
     if now.prefer[:1] not in ((), ("native",)) or stacks.this.is_small:
         return
     if not any(eligibility.unsupported_reasons("native", problem, NUMPY) for problem in problems):

@@ -63,6 +63,31 @@ def gradient_names(value: object, argument: str) -> frozenset[str]:
     return frozenset(map(str, names))
 
 
+def mask(
+    shape: tuple[int, ...],
+    dtype: str,
+    device: str,
+    x_shape: tuple[int, ...],
+    axes: tuple[int, ...],
+    x_device: str,
+) -> None:
+    """Raise unless a mask of this shape, type and device fits x."""
+    wanted = tuple(size for axis, size in enumerate(x_shape) if axis not in axes)
+    if dtype != "bool":
+        raise BadTypeError(f"mask has dtype {dtype}; use booleans, True where a position counts")
+    if shape != wanted:
+        raise BadShapeError(
+            f"mask has shape {shape}; it must be {wanted}, which is x's without the channel axis"
+        )
+    if device != x_device:
+        raise BadValueError(f"mask is on {device}; it must be on {x_device}, like x")
+
+
+def ghost_axis(axis: object, axes: tuple[int, ...]) -> None:
+    if 0 in axes:
+        raise BadValueError(f"ghost cuts axis 0 into batches, and axis {axis} puts channels there")
+
+
 def _describe(name: str, array: Array, device: str, shape: tuple[int, ...], why: str) -> Info:
     info = arrays.describe(array, name)
     if info.shape != shape:
@@ -124,12 +149,10 @@ def forward_call(
     if math.prod(max(size, 1) for size in info.shape) > _MOST_VALUES:
         raise BadValueError(f"x has shape {info.shape}; no array has more than 2^59 values")
     axes = channel_axes(options.axis, len(info.shape))
-    mask, ghost, renorm = options.batch_options or BatchOptions()
+    positions, ghost, renorm = options.batch_options or BatchOptions()
     ghost = ghost if inputs.mean is None else None
-    if ghost is not None and 0 in axes:
-        raise BadValueError(
-            f"ghost cuts axis 0 into runs, and axis {options.axis} puts channels there"
-        )
+    if ghost is not None:
+        ghost_axis(options.axis, axes)
     layout = collapse(info.shape, info.strides, axes, by_sample=ghost is not None)
     slots = {
         name: None if array is None else _per_channel(name, array, layout, info.device)
@@ -154,7 +177,7 @@ def forward_call(
         residual=residual is not None,
         sparse=info.sparse,
         frozen=not missing,
-        masked=mask is not None,
+        masked=positions is not None,
         ghost=ghost,
         renorm=renorm is not None,
         weight=weight,
@@ -236,5 +259,6 @@ def backward_call(
         stage="input" if stage == "input" else None,
         frozen=problem.frozen and stage != "input",
         gated=wanted.gated,
+        saved_as=wanted.saved_as,
     )
     return Call(problem, layout, forward.library, inputs, tuple(outputs.values()))

@@ -1,18 +1,26 @@
 """Bring the caller's arrays into the form that a kernel wants, and its results back out."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from bnorm import arrays
-from bnorm.arrays import Array, sparse_arrays
-from bnorm.arrays.base import Allocator
-from bnorm.call import overlap
+from bnorm.arrays import Array, Info, Library, sparse_arrays
+from bnorm.arrays.base import Allocator, Form
+from bnorm.call import check, overlap
 from bnorm.definition.description import Call, Slot
+from bnorm.definition.layout import dense_strides
 
 Conversion = Callable[[Array], Array]
 
+# This is `lambda x: None`, in a form that runs no Python.
+_NOTHING: Allocator = functools.partial(next, itertools.repeat(None))
 
-def allocator(call: Call, slot: Slot) -> Allocator:
-    """Return a function from the kernel's x to a new array for an output."""
+
+def allocator(call: Call, slot: Slot | None) -> Allocator:
+    """Return a function from the kernel's x to a new array for an output, or to None."""
+    if slot is None:
+        return _NOTHING
     x, *_ = call.inputs
     like_x = x is not None and slot.form == x.form and not call.problem.sparse
     return call.library.allocator(slot.form, call.problem.device, like_x)
@@ -28,7 +36,11 @@ def _reader(call: Call, slot: Slot | None) -> Conversion | None:
     if slot.reason_to_copy is None:
         is_own = given.library is library and not given.borrowed
         return None if is_own else lambda array: arrays.convert(array, given, library)
-    allocate = library.allocator(slot.form, call.problem.device)
+    return _copier(given, slot.form, library, call.problem.device)
+
+
+def _copier(given: Info, form: Form, library: Library, device: str) -> Conversion:
+    allocate = library.allocator(form, device)
 
     def copy(array: Array) -> Array:
         dense = allocate(None)
@@ -38,10 +50,25 @@ def _reader(call: Call, slot: Slot | None) -> Conversion | None:
     return copy
 
 
+def mask_copier(call: Call, mask: Array) -> Conversion:
+    """Return a function that copies a mask like this one into x's order of memory.
+
+    A later change to the caller's mask then spoils nothing.
+    """
+    if mask is None:
+        return _NOTHING
+    info, layout, library = arrays.describe(mask, "mask"), call.layout, call.library
+    check.mask(info.shape, info.dtype, info.device, layout.shape, layout.axes, call.problem.device)
+    others = [axis for axis in range(len(layout.shape)) if axis not in layout.axes]
+    order = sorted(range(len(others)), key=lambda place: -layout.strides[others[place]])
+    form = Form(info.shape, dense_strides(info.shape, order), "bool")
+    return _copier(info, form, library, call.problem.device)
+
+
 def _opener(call: Call, slot: Slot | None) -> Conversion | None:
     """Return a function from the caller's output, if any, to the array that the kernel writes."""
     if slot is None:
-        return lambda given: None
+        return _NOTHING
     is_added_to = slot.name.removeprefix("out.") in call.problem.accumulate
     if slot.given is not None and (slot.reason_to_copy is None or is_added_to):
         return _reader(call, slot)

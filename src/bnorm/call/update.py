@@ -4,20 +4,21 @@ A back end's kernel does it where the buffers are ordinary. Otherwise the same f
 array library's own operations, which a compiler or a tracer can also follow.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from bnorm import arrays, settings
-from bnorm.arrays import SIGNERS, Array, Library
+from bnorm.arrays import Array, Library
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.backend import native, triton
-from bnorm.backend.base import Backend, UpdateKernel
-from bnorm.call import run
+from bnorm.backend.base import Backend, Kernel, UpdateKernel
+from bnorm.call.context import Context
 from bnorm.definition import running as formulas
-from bnorm.definition.batching import BatchOptions
-from bnorm.definition.operands import Inputs, RunningStats
+from bnorm.definition.description import Call
+from bnorm.definition.operands import RunningStats
 from bnorm.definition.problem import Problem
 from bnorm.definition.statistics import COUNT, MEAN, VAR
 from bnorm.dispatch import cache, eligibility, health
@@ -26,7 +27,7 @@ from bnorm.host import process
 if TYPE_CHECKING:
     from bnorm.backend.triton.launch import Updater
 
-Prepared = TypeVar("Prepared")
+Made = TypeVar("Made")
 
 GPU_BACKENDS = ("triton", "cudnn")
 # A step of less than half the spacing of a buffer's values is rounded away, so the buffer can come
@@ -34,8 +35,6 @@ GPU_BACKENDS = ("triton", "cudnn")
 _LEAST_FACTOR = {"float16": 2**-10 / 0.08, "bfloat16": 2**-7 / 0.08}
 
 _lock = process.Lock()  # Threads that call one layer at once must not lose an update.
-_updates = cache.Table["Update"]()
-_poolers = cache.Table["Updater | None"]()
 
 
 def why_too_coarse(running: RunningStats) -> str | None:
@@ -109,8 +108,8 @@ def suits_a_kernel(running: RunningStats) -> bool:
 
 
 def _from_backend(
-    backend: Backend, device: str, library: Library, prepare: Callable[[], Prepared]
-) -> Prepared | None:
+    backend: Backend, device: str, library: Library, prepare: Callable[[], Made]
+) -> Made | None:
     """Return what `prepare` makes, unless the back end may not be used or fails."""
     if eligibility.unsupported_reasons(
         backend.name, Problem("forward", 2, 1, 1, "float32", device), library
@@ -123,81 +122,65 @@ def _from_backend(
         return None
 
 
-def pooler(context: run.Context) -> "Updater | None":
-    """Return Triton's kernel that pools the moments of all processes and updates, if it serves."""
-    if context.backend not in GPU_BACKENDS:
-        return None
-    library, device = context.call.library, context.call.problem.device
-    key = library, device, settings.current()
-    if key in _poolers:
-        return _poolers[key]
-    found = _from_backend(
+@functools.lru_cache(maxsize=64)
+def _pooler(library: Library, device: str, *conditions: object) -> "Updater | None":
+    return _from_backend(
         triton.BACKEND, device, library, lambda: triton.BACKEND.pooler(library, device)
     )
-    return _poolers.keep(key, found)
+
+
+def pooler(context: Context) -> "Updater | None":
+    """Return Triton's kernel that pools the moments of all processes and updates, if it serves."""
+    call, conditions = context.call, (settings.current(), cache.generation.value)
+    is_on_gpu = context.backend in GPU_BACKENDS
+    return _pooler(call.library, call.problem.device, *conditions) if is_on_gpu else None
 
 
 class Update:
-    """A plan's forward with the update that follows it, for buffers of one kind. It holds none."""
+    """The update that follows a forward, for buffers of one kind. It holds none of them."""
 
-    def __init__(self, plan: run.Plan, running: RunningStats) -> None:
-        self._plan, self._library, problem = plan, plan.call.library, plan.call.problem
-        self._has_mask = problem.masked and problem.size > 0
+    def __init__(self, call: Call, backend: str, forward: Kernel, running: RunningStats) -> None:
+        problem, self._library, self._forward = call.problem, call.library, forward
+        self._rule, _, _, _, self._momentum, self._skips_nonfinite = running
+        self._count, self._has_mask = problem.count, problem.masked and problem.size > 0
         if not self._has_mask:  # One value for each channel is an error before anything is written.
             formulas.correction(running.rule, problem.count)
-        self.kernel: UpdateKernel | None = None
         self._is_due = running.mean is not None and problem.count > 0
-        self._is_usual = self._is_due and suits_a_kernel(running)
-        self._is_in_forward = self._is_usual and bool(plan.kernel.updating)
         if self._is_due:
             warn_if_too_coarse(running)
-        if self._is_usual and not (self._is_in_forward or self._has_mask):
-            self.kernel = self._kernel(running, problem.count)
-        self.is_by_a_kernel = self._is_in_forward or self.kernel is not None
+        is_usual = self._is_due and suits_a_kernel(running)
+        # It is the forward's own launches, where those can also update.
+        self.with_forward = forward.updating if is_usual else None
+        self._kernel: UpdateKernel | None = None
+        if is_usual and not self.with_forward:
+            is_on_gpu = backend in GPU_BACKENDS and not self._has_mask
+            chosen = triton.BACKEND if is_on_gpu else native.BACKEND
+            prepare = functools.partial(chosen.prepare_update, problem, call.library, running)
+            self._kernel = _from_backend(chosen, problem.device, call.library, prepare)
 
-    def _kernel(self, running: RunningStats, count: int) -> UpdateKernel | None:
-        problem, library = self._plan.call.problem, self._library
-        is_on_gpu = self._plan.backend in GPU_BACKENDS and not self._has_mask
-        backend = triton.BACKEND if is_on_gpu else native.BACKEND
-        return _from_backend(
-            backend,
-            problem.device,
-            library,
-            lambda: backend.prepare_update(problem, library, running, count),
-        )
+    def running(self, mean: Array, var: Array, counter: Array) -> RunningStats:
+        """Return these buffers with the rule that the update was prepared for."""
+        return RunningStats(self._rule, mean, var, counter, self._momentum, self._skips_nonfinite)
 
-    def forward(
-        self, inputs: Inputs, running: RunningStats, batch_options: BatchOptions | None = None
-    ) -> tuple[Array, run.Context]:
-        if self._is_in_forward:
-            return run.taped(self._plan, inputs, None, running)
-        y, context = run.taped(self._plan, inputs, None, batch_options)
-        if self._is_due:
-            self._follow(context.stats, running)
-        return y, context
+    def by_address(self, running: RunningStats) -> Callable[..., None] | None:
+        """Return one launch for the forward and the update, if there is one."""
+        is_by_a_kernel, launch = self.with_forward or self._kernel, self._forward.with_update
+        return launch(running) if launch and is_by_a_kernel else None
 
-    def _follow(self, stats: Array, running: RunningStats) -> None:
-        kernel, library, problem = self.kernel, self._library, self._plan.call.problem
-        count = problem.count
+    def after_forward(self, stats: Array, running: RunningStats) -> None:
+        if self.with_forward or not self._is_due:
+            return
+        library, count = self._library, self._count
         if self._has_mask:
-            if library.whole(stats) is stats:  # The block is on a device, and so is the count.
+            if library.whole(stats) is stats:  # They are on a device, and so is the count.
                 with_measured_count(library, running, stats[MEAN], stats[VAR], stats[COUNT, 0])
                 return
             if not (count := int(stats[COUNT, 0])):
                 return
         correction = formulas.correction(running.rule, count)
-        if self._has_mask and self._is_usual:
-            kernel = self._kernel(running, count)
-        if kernel is not None:
-            kernel(stats, running)
+        if self._kernel is not None:
+            self._kernel(stats, running, correction)
         else:
             rows = library.rows(stats)
             with _lock:
                 by_formulas(library, running, rows[MEAN], rows[VAR], correction)
-
-
-def prepare(plan: run.Plan, running: RunningStats) -> Update:
-    buffers = running.mean, running.var, running.counter
-    signatures = (SIGNERS[type(buffer)](buffer) for buffer in buffers)
-    key = plan, running.rule, running.momentum, running.skip_nonfinite, *signatures
-    return _updates.get(key) or _updates.keep(key, Update(plan, running))

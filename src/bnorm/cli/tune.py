@@ -3,8 +3,6 @@
 from typing import Annotated, NamedTuple
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 import bnorm
 from bnorm.cli import output, problems
@@ -13,6 +11,7 @@ from bnorm.definition.operands import Options
 from bnorm.dispatch import choice, store, tuning
 from bnorm.dispatch.decision import Decision
 from bnorm.errors import BadValueError, Error
+from bnorm.host import progress
 
 _OPS = {"train": ["forward"], "forward": ["forward"], "backward": ["forward"], "infer": ["infer"]}
 _OPS["both"] = ["forward", "infer"]
@@ -98,15 +97,11 @@ def tune(
                 jobs += _of_model(source, ops if op else None)
         for job in jobs:
             job.given.require_memory()
-        # A thread that refreshed the bar would take a processor from what is being timed.
-        with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
-            task = progress.add_task("Tuning", total=len(jobs) * tuning.ROUNDS)
+        with progress.bar("Tuning", len(jobs) * tuning.ROUNDS) as advance:
             for _, call in jobs:
                 choice.require(call, None)
                 if tuning.is_tunable(call.problem) and not tuning.measure(
-                    call.problem,
-                    call.library,
-                    lambda: progress.update(task, advance=1, refresh=True),
+                    call.problem, call.library, advance
                 ):
                     raise Error(f"could not write {store.path()}; set BNORM_CACHE_DIR elsewhere")
                 decisions.append(choice.describe(call, None, choice.choose(call, None)))

@@ -32,6 +32,7 @@ class Row(NamedTuple):
     aliases: tuple[tuple[str, Mapping[str, object]], ...]
     parameter: tuple[str, float] | None = None  # PyTorch's name for it, and the default
     gradient_from_y: bool = False  # y may stand for z in `gradient`, however y was rounded
+    is_smooth: bool = False  # Its gradient has no jump.
 
 
 def _normal_cdf(f: Any, z: Any) -> Any:
@@ -58,6 +59,7 @@ TABLE = {
         lambda f, z, p: z * f.sigmoid(z),
         lambda f, z, dy, p: dy * (s := f.sigmoid(z)) * (1 + z * (1 - s)),
         (("silu", {}),),
+        is_smooth=True,
     ),
     "leaky_relu": Row(
         lambda f, z, p: f.where(z < 0, z * p, z),
@@ -74,6 +76,7 @@ TABLE = {
         lambda f, z, p: z * _normal_cdf(f, z),
         lambda f, z, dy, p: dy * (_normal_cdf(f, z) + z * _normal_density(f, z)),
         (("gelu", {}), ("gelu", {"approximate": "none"})),
+        is_smooth=True,
     ),
 }
 

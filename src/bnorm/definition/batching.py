@@ -16,12 +16,6 @@ class BatchOptions(NamedTuple):
     ghost: int | None = None
     renorm: Any = None  # the stored mean and variance, rmax and dmax
 
-    @property
-    def kind(self) -> "BatchOptions":
-        """Return the part that a plan depends on, with True in the place of each array."""
-        mask, renorm = None if self.mask is None else True, None if self.renorm is None else True
-        return BatchOptions(mask, self.ghost, renorm)
-
 
 def check_ghost(ghost: object) -> int | None:
     if ghost is None:

@@ -83,6 +83,7 @@ class GradientMask(NamedTuple):
     accumulate: frozenset[str] | bool = False
     gated: bool = False
     stage: str | None = None
+    saved_as: str | None = None  # See `Problem`.
 
 
 class Grads(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from bnorm.arrays.base import ITEMSIZES
 from bnorm.definition import statistics
-from bnorm.definition.activations import Activation
+from bnorm.definition.activations import TABLE, Activation
 from bnorm.definition.operands import Grads
 
 GRADIENTS = Grads._fields
@@ -47,6 +47,10 @@ class Problem(NamedTuple):
     # In the residual's place stands a gate, from which the activation's gradient is read: z itself,
     # or y where the activation's row allows that.
     gated: bool = False
+    # The activation took z as it was stored, in x's type, which can put it across a corner.
+    rounds_z: bool = False
+    # The mean and invstd were rounded to this type, as PyTorch saves them. See `statistics.refine`.
+    saved_as: str | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -99,6 +103,10 @@ class Problem(NamedTuple):
     def needs_gradient_sums(self) -> bool:
         for_dx = "x" in self.needs and not self.frozen and self.stage != "input"
         return for_dx or bool(self.needs & {"weight", "bias"})
+
+    def rounding_matters(self, activation: Activation) -> bool:
+        """Whether to set `rounds_z`, if someone else applies this activation to y."""
+        return ITEMSIZES[self.dtype] < 4 and not (TABLE[activation.name].is_smooth or self.residual)
 
     def backward(self, forward_backend: str | None) -> "Problem":
         """Return the backward of this forward, for every gradient that it has."""

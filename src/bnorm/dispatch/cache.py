@@ -1,37 +1,95 @@
-"""The bounded cache of prepared calls, and the tables that are cleared with it."""
+"""The one table of prepared calls, which finds each by its signature.
 
+A signature is the call's options, the settings, and the shape, strides, type and device of each
+array. The options, the settings and the shape of x are hashed. A guard compares the rest, which is
+quicker than describing the arrays.
+"""
+
+import ctypes
 import itertools
 import os
 import sys
-from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
-from bnorm.host import process
+from bnorm import arrays as libraries
+from bnorm import settings
+from bnorm.arrays import Array, Guard
+from bnorm.errors import Error
+from bnorm.host import process, stacks
 
-# A network has some hundred distinct calls. A plan takes a few kilobytes.
+# A network has some hundred distinct calls. Each takes a few kilobytes.
 CAPACITY = 1024
+# The calls under one key differ in what only the guard sees, such as strides or autocast.
+_MOST_UNDER_A_KEY = 8
 
-Value = TypeVar("Value")
+# It counts the calls of `clear`, for machine code that holds prepared calls of its own.
+generation = ctypes.c_int64(1)
 
-_plans: dict[Hashable, Any] = {}
-_tables: list[dict[Hashable, Any]] = [_plans]
+
+class _Entry(NamedTuple):
+    guard: Guard
+    guarded: list[bool]  # It says which of the call's arrays the guard takes.
+    value: Any
+
+
+_table = OrderedDict[tuple[object, ...], tuple[_Entry, ...]]()
 _lock = process.Lock()
 _misses = 0
 # Counting a hit so runs no Python. Reading the count adds one too, which `_readings` takes off.
-count_hit, _readings = itertools.count().__next__, itertools.count()
+_count_hit, _readings = itertools.count().__next__, itertools.count()
+_mark_used, _stack, _settings = _table.move_to_end, stacks.this, settings.current
 
 
-class Table(dict[Hashable, Value]):
-    """Things that were derived from plans, and so must be forgotten when those are."""
+def find(arrays: Sequence[Array], options: object) -> Any:
+    """Return what was kept for a call like this one, or None. The first array is x."""
+    try:
+        shape = getattr(arrays[0], "shape", ())
+        key = options, _settings(), _stack.is_small, *shape, *map(type, arrays)
+        for guard, guarded, value in _table[key]:
+            if guard(*compress(arrays, guarded)):
+                _mark_used(key)
+                _count_hit()
+                return value
+    except (KeyError, TypeError, RuntimeError, Error):
+        pass  # If an argument is at fault, the caller's checks say which.
+    return None
 
-    def __init__(self) -> None:
-        _tables.append(self)
 
-    def keep(self, key: Hashable, value: Value) -> Value:
-        if len(self) >= CAPACITY:
-            self.clear()
-        self[key] = value
-        return value
+def keep(
+    arrays: Sequence[Array], options: object, value: object, guarded: list[bool] | None = None
+) -> None:
+    """Let `find` give this value. It depends on the `guarded` arrays, or by default on all."""
+    global _misses
+    guarded = guarded or [array is not None for array in arrays]
+    try:
+        shape = getattr(arrays[0], "shape", ())
+        key = options, _settings(), _stack.is_small, *shape, *map(type, arrays)
+        hash(key)
+        guard = libraries.guard([*compress(arrays, guarded)])
+    except (TypeError, RuntimeError, Error):
+        guard = None
+    with _lock:
+        _misses += 1
+        if guard is not None:
+            _table[key] = (_Entry(guard, guarded, value), *_table.pop(key, ()))[:_MOST_UNDER_A_KEY]
+        if len(_table) > CAPACITY:
+            _table.popitem(last=False)
+
+
+def clear() -> None:
+    """Forget every call, because something that decisions depend on has changed."""
+    with _lock:
+        _table.clear()
+        generation.value += 1
+
+
+if hasattr(os, "register_at_fork"):
+    # A vendor's kernel may be bound to threads that the child does not have. The lock was made
+    # first, so the child has opened it by the time that this runs.
+    os.register_at_fork(after_in_child=clear)
 
 
 class CacheInfo(NamedTuple):
@@ -42,48 +100,6 @@ class CacheInfo(NamedTuple):
     bytes: int
 
 
-def find(key: Hashable) -> Any:
-    """Return the plan for this key, or None. A hit hashes the key once and takes no lock."""
-    global _misses
-    plan = _plans.get(key)
-    if plan is None:
-        _misses += 1
-    else:
-        count_hit()
-        plan.used = True
-    return plan
-
-
-def keep(key: Hashable, plan: Any) -> None:
-    with _lock:
-        # The oldest plan goes, unless it was used since it last came up: then it goes round again.
-        while len(_plans) >= CAPACITY:
-            oldest = next(iter(_plans))
-            candidate = _plans.pop(oldest)
-            if candidate.used:
-                candidate.used = False
-                _plans[oldest] = candidate
-        _plans[key] = plan
-
-
-def clear() -> None:
-    """Forget every plan, because something that decisions depend on has changed."""
-    with _lock:
-        for table in _tables:
-            table.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    # A vendor's kernel may be bound to threads that the child does not have. The lock was made
-    # first, so the child has opened it by the time that this runs.
-    os.register_at_fork(after_in_child=clear)
-
-
-def _size(value: object) -> int:
-    parts = value if isinstance(value, tuple) else ()
-    return sys.getsizeof(value) + sum(_size(part) for part in parts if isinstance(part, tuple))
-
-
 def cache_info() -> CacheInfo:
     """Report on the cache of prepared calls.
 
@@ -92,5 +108,6 @@ def cache_info() -> CacheInfo:
         and its kernels' own data take.
     """
     with _lock:
-        size = sum(_size(key) + plan.kernel.nbytes for key, plan in _plans.items())
-        return CacheInfo(count_hit() - next(_readings), _misses, len(_plans), CAPACITY, size)
+        keys, entries = [*_table], [*itertools.chain(*dict.values(_table))]
+        size = sum(map(sys.getsizeof, keys)) + sum(getattr(e.value, "nbytes", 0) for e in entries)
+        return CacheInfo(_count_hit() - next(_readings), _misses, len(keys), CAPACITY, size)

@@ -60,6 +60,12 @@ def keep_module_timings(problem: Problem, library: Library, timings: Iterable[Ti
 
 
 def has_module_timings() -> bool:
+    return _has_module_timings(cache.generation.value)
+
+
+@functools.lru_cache(maxsize=1)
+def _has_module_timings(generation: int) -> bool:
+    """Every new tuning clears the cache, so the answer holds until that is cleared."""
     return any('"module": true' in each for each in store.known())
 
 

@@ -1,26 +1,26 @@
-"""A line of progress on a terminal. Anywhere else, nothing is printed."""
+"""A bar of progress on a terminal or in a notebook. Anywhere else, nothing is printed."""
 
 import contextlib
-import sys
+import random
 from collections.abc import Callable, Iterator
-
-_WIDTH = 20
 
 
 @contextlib.contextmanager
-def line(title: str) -> Iterator[Callable[[float], None]]:
-    """Yield a function that shows the share of the work that is done. The line is then erased."""
-    stream = sys.stderr
-    if stream is None or stream.closed or not stream.isatty():
-        yield lambda share: None
+def bar(title: str, total: int | None) -> Iterator[Callable[[], None]]:
+    """Yield a function that counts one more step as done. The bar is then erased."""
+    # Importing rich draws a random number, which a seeded script would notice.
+    state = random.getstate()
+    from rich.console import Console
+    from rich.progress import Progress
+
+    random.setstate(state)
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter):
+        yield lambda: None
         return
-    blank = " " * len(f"bnorm: {title} [{' ' * _WIDTH}]")
-
-    def show(share: float) -> None:
-        bar = "#" * round(share * _WIDTH)
-        print(f"\rbnorm: {title} [{bar:<{_WIDTH}}]", end="", file=stream, flush=True)
-
-    try:
-        yield show
-    finally:
-        print(f"\r{blank}\r", end="", file=stream, flush=True)
+    # A thread that refreshed the bar would take a processor from what is being timed.
+    with Progress(
+        console=console, auto_refresh=False, transient=True, redirect_stdout=False
+    ) as shown:
+        task = shown.add_task(title, total=total)
+        yield lambda: shown.update(task, advance=1, refresh=True)

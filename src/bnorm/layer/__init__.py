@@ -22,6 +22,8 @@ from bnorm.layer import state as layer_state
 from bnorm.layer import steps
 from bnorm.layer.fields import Layer
 
+_OPTIONS = ("activation", "backend", "ghost", "renorm", *layer_state.FLAGS)
+
 
 def _channel_shape(channels: object) -> tuple[int, ...]:
     sizes = tuple(channels) if isinstance(channels, tuple | list) else (channels,)
@@ -296,8 +298,13 @@ class BatchNorm(Layer):
         return {**self.__dict__, "_last": None, "_threads": frozenset()}
 
     def __repr__(self) -> str:
-        shape = self.running_mean.shape
+        shape, usual = self.running_mean.shape, BatchNorm(1, self.convention)
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        changed = {name: value for name, value in options.items() if value != getattr(usual, name)}
+        absent = {"scale": self.weight is None, "center": self.bias is None}
+        changed |= {name: False for name, is_absent in absent.items() if is_absent}
         return (
             f"BatchNorm({shape[0] if len(shape) == 1 else shape}, convention={self.convention!r}, "
-            f"eps={self.eps:g}, momentum={self.momentum}, axis={self.axis})"
+            f"eps={self.eps:g}, momentum={self.momentum}, axis={self.axis}"
+            f"{''.join(f', {name}={value!r}' for name, value in changed.items())})"
         )

@@ -11,7 +11,7 @@ import numpy as np
 from bnorm import arrays, functional
 from bnorm.arrays import NUMPY, Array, changes
 from bnorm.arrays.base import Form
-from bnorm.call import check, run
+from bnorm.call import check, prepared
 from bnorm.definition import batching, conventions, running
 from bnorm.definition.batching import BatchOptions
 from bnorm.definition.description import Call
@@ -63,20 +63,18 @@ def train(layer: Layer, inputs: Inputs, options: Options, out: Array) -> Step:
         batching.check_limits(layer.renorm),
     )
     options = options._replace(batch_options=batching.of(mask, layer.ghost, limits))
-    plan = run.plan_forward("forward", inputs, options, out)
-    call, batch_options = plan.call, run.checked(plan, options.batch_options)
+    known, given = prepared.prepare("forward", inputs, options, None, out)
+    call, operands = known.call, prepared.Operands(*given)
     _check_statistics(layer, call)
-    if batch_options and limits:
+    if limits:
         stored = (_in_kernel_order(call, each) for each in (layer.running_mean, layer.running_var))
-        batch_options = batch_options._replace(renorm=(*stored, *limits))
+        operands = operands._replace(renorm=(*stored, *limits))
     rule = conventions.named(layer.convention)
-    count = (
-        int(batch_options.mask.sum()) if batch_options and mask is not None else call.problem.count
-    )
+    count = call.problem.count if mask is None else int(arrays.borrow(mask).sum())
     correction = running.correction(rule, count)
     momentum = conventions.check_momentum(layer.momentum)
 
-    y, context = run.taped(plan, inputs, out, batch_options)
+    y, context = known.forward(operands)
     saved = Saved(context, inputs.x, inputs.residual)
     mean, var = saved.mean, saved.var
     if saved.count:
@@ -136,7 +134,7 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
         [inputs.weight, inputs.bias, *layer._newest]
     )
     inputs = Inputs(x, weight, bias, mean, var, residual)
-    y = run.infer(inputs, options, out)
+    y = prepared.infer(inputs, options, out)
     if out is not None and (_share_memory(out, x) or _share_memory(out, residual)):
         return Step(y, mean, var, LastCall(get_ident(), None, {}))
 
@@ -147,7 +145,7 @@ def use_stored(layer: Layer, inputs: Inputs, options: Options, out: Array) -> St
     stamps = changes.stamp(x), changes.stamp(residual if options.activation else None)
 
     def saved() -> Saved:
-        late = Saved(run.forward(inputs, options)[1], x, residual)
+        late = Saved(prepared.forward(inputs, options)[1], x, residual)
         late._stamps = stamps
         return late
 

@@ -7,27 +7,21 @@ except ModuleNotFoundError as error:
         "bnorm.torch needs PyTorch; install bnorm's torch extra", name="torch"
     ) from error
 
-from bnorm.torch import migration
-from bnorm.torch.configuration import configure
-from bnorm.torch.conversion import convert, fuse, revert
-from bnorm.torch.layers import rebuilding
+from bnorm.torch import hooks, migration
+from bnorm.torch.conversion import configure, convert, fuse, revert
+from bnorm.torch.layers import base
 from bnorm.torch.layers.functional import batch_norm
 from bnorm.torch.layers.modules import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
+    RevertedSyncBatchNorm,
     SyncBatchNorm,
     SyncBatchNorm1d,
     SyncBatchNorm2d,
     SyncBatchNorm3d,
 )
-from bnorm.torch.layers.reverted import (
-    RevertedBatchNorm1d,
-    RevertedBatchNorm2d,
-    RevertedBatchNorm3d,
-    RevertedSyncBatchNorm,
-)
-from bnorm.torch.layers.subclasses import new_adopted
+from bnorm.torch.layers.patched import new_patched
 from bnorm.torch.tools.comparison import compare
 from bnorm.torch.tools.diagnosis import diagnose
 from bnorm.torch.tools.folding import fold
@@ -57,10 +51,9 @@ __all__ = [
 for _pickled in (
     *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
     *(SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d),
-    *(RevertedBatchNorm1d, RevertedBatchNorm2d, RevertedBatchNorm3d, RevertedSyncBatchNorm),
-    new_adopted,
+    *(RevertedSyncBatchNorm, new_patched),
 ):
     _pickled.__module__ = __name__
 
 migration.install()
-rebuilding.install()
+base.trackers.append(hooks.track)

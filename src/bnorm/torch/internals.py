@@ -1,14 +1,19 @@
-"""Every private name of PyTorch's that the adapter uses, and why. Run with 2.11 to 2.16."""
+"""The private names of PyTorch's that the adapter uses, and why. Run with 2.11 to 2.16.
+
+The only others are the methods that a layer overrides, and the fields in `ops.kernels.Node`.
+"""
 
 import contextlib
 import functools
 import operator
+import random
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from operator import call
 from types import FrameType
 from typing import Any, ParamSpec, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._guards import CompileContext
@@ -36,6 +41,11 @@ sync_batch_norm = _functions.SyncBatchNorm.apply
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+
+
+def is_member(module: nn.Module, name: str) -> bool:
+    """Whether it names a parameter, a buffer or a child."""
+    return name in module._parameters or name in module._buffers or name in module._modules
 
 
 def is_scripted(module: nn.Module) -> bool:
@@ -74,11 +84,17 @@ def is_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
 
 
-def quantization_fusers() -> dict[tuple[type, ...], Any]:
-    """Return the table in which `fuse_modules` finds its methods, by exact type."""
-    from torch.ao.quantization import fuser_method_mappings
+def quantization_tables() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Return the tables in which `fuse_modules` and `convert` look up a module's exact class.
 
-    return fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+    PyTorch is removing this package, and both are empty where it has gone.
+    """
+    try:
+        from torch.ao.quantization import fuser_method_mappings, quantization_mappings
+    except ImportError:
+        return {}, {}
+    fusers = fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
+    return fusers, quantization_mappings.DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
 
 
 # Things that must see each operation, which a kernel on raw memory would hide from them. There is
@@ -167,6 +183,17 @@ def outside_compiler(function: Callable[Arguments, Result]) -> Callable[Argument
     return torch._disable_dynamo(function)
 
 
+def never_compile(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep Dynamo from starting on this function or on what it calls, at no cost to a call.
+
+    Where Dynamo is tracing the function's caller, it still follows the call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 # Tensors
 
 # A tensor subclass needs this to run an operation without being asked about it again.
@@ -174,8 +201,17 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 map_only = _pytree.tree_map_only
 leaves = _pytree.tree_leaves
 
-# It is the rule by which PyTorch's BatchNorm lays out its result.
+# It is the rule by which PyTorch's BatchNorm lays out its result, where that is in doubt.
 suggested_format = torch._prims_common.suggest_memory_format
+
+
+def result_format(x: Tensor) -> torch.memory_format:
+    """Return the format that PyTorch's BatchNorm gives its result, if the vectors are dense."""
+    for order in torch.contiguous_format, torch.channels_last, torch.channels_last_3d:
+        if x.is_contiguous(memory_format=order):
+            return order
+    return suggested_format(x)
+
 
 # timm's layers check their input with it.
 ASSERT = torch._assert
@@ -227,7 +263,13 @@ saved_tensor_hooks: Callable[[], tuple[Callable[[Tensor], object], Callable[[obj
 )
 
 
-def is_second_forward() -> bool:
+def is_in_checkpoint() -> bool:
+    """Whether saved tensors go to the hooks of activation checkpointing, in either forward."""
+    pack, _ = saved_tensor_hooks() or (None, None)
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def is_recomputation() -> bool:
     """Whether activation checkpointing is running a forward again.
 
     Nothing records that, so this looks at the callers. PyTorch's newer checkpoints repeat the
@@ -246,6 +288,16 @@ def is_second_forward() -> bool:
             module == "torch.autograd.function" and name.startswith("BackwardCFunction.apply")
         ):
             return True
+        frame = frame.f_back
+    return False
+
+
+def is_inside(kind: type, outermost: object) -> bool:
+    """Whether another object of this kind has a method running, since `outermost` was called."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), kind):
+            return caller is not outermost
         frame = frame.f_back
     return False
 
@@ -313,9 +365,33 @@ def saved_statistics(node: Any) -> tuple[Tensor, Tensor]:
 
 
 def can_unpack(node: Node, name: str) -> bool:
-    """It cannot if the tensor was changed in place after the node saved it."""
+    """It cannot if the tensor was changed in place after the node saved it.
+
+    Only unpacking shows that, so the answer is also False where unpacking would have an effect: an
+    autograd function may ask to lose its tensors once they are read, and a hook may do anything.
+    """
+    if getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False):
+        return False
+    if any(record.unpack_hook is not None for record in saved_under(node, name)):
+        return False
     try:
         getattr(node, "saved_tensors" if hasattr(node, "needs_input_grad") else f"_saved_{name}")
     except RuntimeError:
         return False
     return True
+
+
+# Random numbers
+
+
+@contextlib.contextmanager
+def same_random_state() -> Iterator[None]:
+    """Put the generators of Python, NumPy and PyTorch back as they were before the block."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -6,11 +6,12 @@ from bnorm.arrays import Library
 from bnorm.backend.base import DEFAULT, Backend, Kernel, Support, UpdateKernel
 from bnorm.definition.operands import RunningStats
 from bnorm.definition.problem import Problem
+from bnorm.definition.statistics import SLACK
 
 
 class Native(Backend):
     name = "native"
-    support = Support(batch_options=True)
+    support = Support(batch_options=True, saved_as=tuple(SLACK))
 
     def load(self) -> str:
         from bnorm.backend.native import building, compiler
@@ -36,11 +37,11 @@ class Native(Backend):
         )
 
     def prepare_update(
-        self, problem: Problem, library: Library, running: RunningStats, count: int
+        self, problem: Problem, library: Library, running: RunningStats
     ) -> UpdateKernel:
         from bnorm.backend.native import launch
 
-        return launch.prepare_update(problem, library, running, count)
+        return launch.prepare_update(problem, library, running)
 
 
 BACKEND = Native()

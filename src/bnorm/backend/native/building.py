@@ -90,10 +90,11 @@ def compile_all(specs: Sequence[Spec]) -> Generator[tuple[Spec, bytes], None, No
                 helpers.append((share, stack.enter_context(helper)))
         done = {}
         # The shares take about as long as each other, so this one's progress stands for all.
-        show = stack.enter_context(progress.line("compiling kernels, once for this machine"))
-        for count, spec in enumerate(own):
-            show(count / len(own))
+        title = "bnorm: compiling kernels, once for this machine"
+        advance = stack.enter_context(progress.bar(title, len(own)))
+        for spec in own:
             done[spec] = _compile(spec)
+            advance()
             yield spec, done[spec]
         for share, outcome in helpers:
             with contextlib.suppress(Exception):

@@ -18,7 +18,8 @@ STRIP = 4
 # float64 values that a thread has on its stack for the block of one group.
 LOCAL_BLOCK = 5 * MAX_WIDTH
 
-# The rows of a block. Each channel has two totals and a flag, and then two sums for each tile.
+# The rows of a block. Each channel has two totals and a flag, and then two sums for each tile. A
+# backward that refines its statistics has the two sums of forward for each tile after all those.
 TOTALS, DOUBTED, PARTS = 0, 2, 3
 
 ENTRY = "bnorm_kernel"
@@ -65,10 +66,9 @@ class Tiling(NamedTuple):
         """The length of a row of a block: the channels of a group, in whole vectors."""
         return -(-self.group // LANES) * LANES
 
-    @property
-    def block(self) -> int:
-        """float64 values for one group's totals, its flags, and the two sums of each part."""
-        return self.pitch * (PARTS + 2 * self.parts)
+    def block(self, refines: bool) -> int:
+        """float64 values for one group's totals, its flags, and the sums of each part."""
+        return self.pitch * (PARTS + (4 if refines else 2) * self.parts)
 
 
 class Schedule(NamedTuple):
@@ -79,6 +79,7 @@ class Schedule(NamedTuple):
     eps: float
     parameter: float  # the activation's
     values: float  # in a channel
+    slack: float  # Unless this is 0, backward refines its statistics. See `statistics.refine`.
     ghost_groups: int  # with batch options, `groups` counts those of every ghost batch
     ghost_rows: int
     mask_pitch: int  # bytes of the mask for each row
@@ -115,6 +116,7 @@ class Functions(NamedTuple):
     rest: int  # It gives up the processor for some microseconds.
     sums: int = 0
     sweeps: int = 0
+    moments: int = 0  # The sums of forward, for a backward that refines its statistics.
     thread_number: int = 0  # OpenMP's. Without it, threads are seated in the order of arrival.
 
 
@@ -125,9 +127,10 @@ class Update(NamedTuple):
     lock: int = 0
     running_format: int = 0
     averages: bool = False  # The factor is that of a plain average, by the counter.
+    largest: float = 0.0  # Unless this is 0, an update that would store a larger value is left out.
+    # These two come last, so that `packer` can leave them to each call.
     factor: float = 0.0
     correction: float = 1.0
-    largest: float = 0.0  # Unless this is 0, an update that would store a larger value is left out.
 
 
 # Addresses, 0 where absent. Forward writes y to `out`. Backward writes dx to `out`, dresidual to
@@ -139,7 +142,7 @@ ADDRESSES = (
 )
 SAMPLES = 8  # from which a channel's mean is guessed
 _FIXED = Tiling._fields + Schedule._fields + Functions._fields + Update._fields
-_REAL = ("eps", "parameter", "values", "factor", "correction", "largest")
+_REAL = ("eps", "parameter", "values", "slack", "factor", "correction", "largest")
 RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in _FIXED + ADDRESSES])
 # The team's scratch memory starts at the last cache line before this: counters, then shared sums.
 SCRATCH_OFFSET = RECORD.itemsize + 8 * LINE
@@ -152,11 +155,15 @@ def packer(
 ) -> Callable[..., bytes]:
     """Return a function from the addresses that are `given`, in their order, to a new job.
 
+    If "factor" is given, the function first takes the update's factor and correction.
+
     The job ends in `scratch` zeros of eight bytes. The kernel writes there, which is safe because
     nothing else ever refers to that `bytes`.
     """
     start = _pack_fixed(*(fixed.get(name, 0) for name in _FIXED))
     addresses = "".join("q" if name in given else "8x" for name in ADDRESSES)
+    if "factor" in given:
+        start, addresses = start[: -struct.calcsize("dd")], f"dd{addresses}"
     layout = struct.Struct(f"{len(start)}s{addresses}{8 * (LINE + scratch)}x")
     return functools.partial(layout.pack, start)
 
@@ -173,6 +180,7 @@ class Spec(NamedTuple):
     residual: bool = False
     gated: bool = False  # Backward reads a gate in the residual's place.
     masked: bool = False
+    rounds_z: bool = False
 
     @property
     def precision(self) -> str:

@@ -77,7 +77,7 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
     at, host_at = library.raw_address, NUMPY.address
     flags = host_at(masks.FLAGS) if masks.is_by_row(tiling) and problem.masked else 0
     has_shared_sums = not schedule.by_group and schedule.first_phase == job.SUM
-    scratch = job.LINE * (schedule.seats + 1) + has_shared_sums * tiling.groups * tiling.block
+    scratch = job.LINE * (schedule.seats + 1) + has_shared_sums * tiling.groups * schedule.block
     # OpenMP ends the threads that a smaller team leaves out, so every call asks for the same team.
     threads = 1 if schedule.seats == 1 else problem.threads
 
@@ -157,16 +157,14 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
     )
 
 
-def prepare_update(
-    problem: Problem, library: Library, running: RunningStats, count: int
-) -> UpdateKernel:
+def prepare_update(problem: Problem, library: Library, running: RunningStats) -> UpdateKernel:
     core, functions = _functions({"core": job.Spec("core", problem.dtype).core})
-    fixed = _update_of(running, count)._asdict() | functions._asdict()
-    pack = job.packer(fixed | {"channels": problem.channels}, {"stats", *_buffers_of(running)}, 0)
+    fixed = _update_of(running, 0)._asdict() | functions._asdict() | {"channels": problem.channels}
+    pack = job.packer(fixed, {"factor", "stats", *_buffers_of(running)}, 0)
 
-    def update(stats: Array, running: RunningStats) -> None:
+    def update(stats: Array, running: RunningStats, correction: float) -> None:
         buffers = running.mean, running.var, running.counter
-        addresses = (library.address(buffer) for buffer in buffers if buffer is not None)
-        core(pack(NUMPY.address(stats), *addresses))
+        addresses = [library.address(buffer) for buffer in buffers if buffer is not None]
+        core(pack(running.factor or 0.0, correction, NUMPY.address(stats), *addresses))
 
     return update

@@ -5,6 +5,7 @@ from bnorm.backend.base import DEFAULT
 from bnorm.backend.native import job, masks, processor
 from bnorm.backend.native.tiling import for_team, shares_rows, tile, tile_ghost, tile_in_order
 from bnorm.definition.problem import Problem, thread_count
+from bnorm.definition.statistics import SLACK
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
@@ -40,11 +41,14 @@ def specs_of(problem: Problem) -> dict[str, job.Spec]:
         _reads_residual(problem),
         problem.gated,
         problem.masked,
+        problem.rounds_z,
     )
     specs = {"core": sweeps.core}
     if first == job.SUM:  # The moments of x do not depend on what follows the normalization.
         sums = sweeps if is_backward else sweeps._replace(activation=None, residual=False)
         specs["sums"] = sums._replace(kernel="sums")
+        if problem.saved_as:
+            specs["moments"] = job.Spec("sums", problem.dtype)
     if last == job.MAP:
         specs["sweeps"] = sweeps
     return specs
@@ -116,7 +120,8 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
     # Taking a group through every phase finds it still in the cache for the second pass, but
     # there must be groups enough to keep the threads level.
     level = tiling.groups % seats == 0 or tiling.groups >= 8 * seats
-    fits = tiling.block <= job.LOCAL_BLOCK
+    block = tiling.block(refines=problem.saved_as is not None)
+    fits = block <= job.LOCAL_BLOCK
     by_group = fits and not is_shared and (tiling.parts == 1 or (level and first == job.SUM))
 
     stream = {"streaming stores": True, "cached stores": False}.get(
@@ -152,11 +157,12 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         eps=problem.eps,
         parameter=problem.activation.parameter if problem.activation else 0.0,
         values=problem.count,
+        slack=SLACK[problem.saved_as] if problem.saved_as else 0.0,
         ghost_groups=tiling.groups // problem.ghosts,
         ghost_rows=problem.ghost_rows,
         mask_pitch=masks.pitch(tiling),
         pitch=tiling.pitch,
-        block=tiling.block,
+        block=block,
         strips=tiling.strips,
         sweep_parts=sweep_parts,
         across=is_shared and problem.ghosts == 1,

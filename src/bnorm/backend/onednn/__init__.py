@@ -106,6 +106,7 @@ class OneDnn(Backend):
         activations=("relu",),
         residual=False,
         stages=False,
+        saved_as=("float32",),  # It works in float32, and `checks` keeps large means from it.
     )
     needs_check = checks_results = True
     _dnnl: api.Binding

@@ -1,6 +1,5 @@
 """bnorm's own GPU kernels, in Triton."""
 
-import functools
 import importlib.util
 import os
 import sys
@@ -64,12 +63,12 @@ class Triton(Backend):
         return small, DEFAULT if merges else _UNMERGED
 
     def prepare_update(
-        self, problem: Problem, library: Library, running: RunningStats, count: int
+        self, problem: Problem, library: Library, running: RunningStats
     ) -> UpdateKernel:
         from bnorm.backend.triton import launch
 
         updater = launch.Updater(_compiler(library, problem.device), pools=False)
-        return functools.partial(updater, problem)
+        return lambda stats, buffers, correction: updater(problem, stats, buffers)
 
     def pooler(self, library: Library, device: str) -> "Updater":
         from bnorm.backend.triton import launch

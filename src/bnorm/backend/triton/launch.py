@@ -234,6 +234,7 @@ class _Backward(_Prepared):
         )
         self.bound |= {f"ADD_{name.upper()}": name in adds for name in GRADIENTS}
         self.bound |= {"merges": int(self._merges), "GATED": problem.gated}
+        self.bound["ROUNDS_Z"] = problem.rounds_z
         self.bound |= {"CENTRED": "x" in needs and not problem.frozen}
         self.arrays |= {"dy": dtype, "residual": dtype if problem.residual and activation else None}
         self.arrays |= {"dweight": problem.weight, "dbias": problem.bias, "partial": "float64"}

@@ -16,7 +16,7 @@ DEEPEST = 100
 _MOST_CHARACTERS = 1 << 27  # in all the names together
 # bnorm's own modules have these, under the names on the left.
 _OPTIONS = {name: name for name in ("activation", "axis", "convention", "fix_gamma", "ghost")}
-_OPTIONS |= {"frozen": "use_global_stats", "_limits": "renorm"}
+_OPTIONS |= {"frozen": "use_global_stats", "renorm": "renorm", "_limits": "renorm"}
 
 
 def _entries(value: Any) -> dict[str | int, Any]:
@@ -40,7 +40,7 @@ def _class_of(module: Object) -> Name:
     maker = module.maker
     if isinstance(maker, Reference):  # The older container keeps a class's source beside its name.
         _, maker, *_ = maker.key
-    elif module.name.endswith(("._reconstructor", ".new_adopted")):
+    elif module.name.endswith(("._reconstructor", ".new_adopted", ".new_patched")):
         maker, *_ = module.arguments
     return maker if isinstance(maker, Name) else Name("", "")
 
@@ -60,9 +60,8 @@ def _settings(module: Object) -> dict[str, Any]:
     found = {name: value for name, value in settings.items() if type(value) in (int, float)}
     found |= {"momentum": None} if settings["momentum"] is None else {}
     if _class_of(module).module.startswith("bnorm."):
-        found |= {
-            new: _plain(attributes[old]) for old, new in _OPTIONS.items() if old in attributes
-        }
+        options = _entries(attributes.get("_bnorm_options")) or attributes  # as up to 0.2.0
+        found |= {new: _plain(options[old]) for old, new in _OPTIONS.items() if old in options}
         found.setdefault("axis", 1)
     return found
 

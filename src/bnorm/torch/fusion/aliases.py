@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnorm.definition.activations import TABLE, Activation, parse
-from bnorm.dispatch import cache
 from bnorm.torch import internals
 
 
@@ -86,7 +85,8 @@ def _activating(activation: Activation, in_place: bool) -> Activating:
     return Activating(activation, in_place, functools.partial(function, **arguments))
 
 
-_known = cache.Table[Activating]()
+_known: dict[object, Activating] = {}
+_MOST_KNOWN = 1024  # An activation's slope may be drawn anew for each call.
 
 
 def activation(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activating | None:
@@ -96,7 +96,9 @@ def activation(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return _known[key]
     except (KeyError, TypeError):  # Those that are kept hold only numbers and strings.
         found = _recognized(function, args, kwargs)
-    return found and _known.keep(key, found)
+    if found and len(_known) < _MOST_KNOWN:
+        _known[key] = found
+    return found
 
 
 def _recognized(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activating | None:

@@ -12,7 +12,7 @@ from bnorm.torch.fusion.nodes import CURVED, activate
 from bnorm.torch.fusion.records import Record
 from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
 from bnorm.torch.internals import history, is_intercepted, saved_tensor_hooks, stamp
-from bnorm.torch.ops import eager
+from bnorm.torch.ops import kernels
 
 _HAS_BATCH_OPTIONS = "with a mask, ghost batches or renormalization, only its own activation= fuses"
 _UNSERVED = "the back end for its device and layout has no backward with an activation"
@@ -25,10 +25,10 @@ class _Unused(tensors.Watcher):
 
     __slots__ = ("_norm", "_record", "_sources", "_stamped", "_stamps")
 
-    def __init__(self, norm: eager.Node, sources: nodes.Sources, record: Record) -> None:
+    def __init__(self, norm: kernels.Node, sources: nodes.Sources, record: Record) -> None:
         self._norm, self._sources, self._record = norm, sources, record
         self._stamped = [*compress(sources, _matter(norm.needs_input_grad))]
-        self._stamps = [*map(stamp, self._stamped), norm.step.stream()]
+        self._stamps = [*map(stamp, self._stamped), norm.prepared.stream()]
 
     def notice(self, tensor: Tensor, user: str) -> None:
         records.note_unfused(self._record, records.reason_for_use(user))
@@ -45,12 +45,12 @@ class _Unused(tensors.Watcher):
         if not (
             # z is still the BatchNorm of its sources, and a node of ours may follow it.
             history(z) == (0, norm, None, False)
-            and [*map(stamp, self._stamped), norm.step.stream()] == self._stamps
+            and [*map(stamp, self._stamped), norm.prepared.stream()] == self._stamps
             and is_grad_enabled()
             and not (saved_tensor_hooks() or is_intercepted())
             # Fusing moves a collective to the activation's turn. Another process may not fuse, so
             # no node may come between the two.
-            and (norm.step.is_local or internals.is_newest(norm))
+            and (norm.prepared.is_local or internals.is_newest(norm))
         ):
             records.note_unfused(record, _CHANGED)
             return function(*args, **kwargs)
@@ -69,11 +69,11 @@ def _matter(needs_gradient: tuple[bool, ...]) -> tuple[bool, ...]:
     return True, weight, bias
 
 
-def watch(z: Tensor, sources: nodes.Sources, record: Record, is_plain: bool = True) -> Tensor:
-    """Take over a result that has a gradient. `is_plain` says that the call had no other input."""
-    norm: eager.Node = z.grad_fn  # type: ignore[assignment]
-    if not (is_plain and norm.step.can_take_activation) or saved_tensor_hooks():
-        return _without_fusion(z, norm, sources, record, is_plain)
+def watch(z: Tensor, sources: nodes.Sources, record: Record) -> Tensor:
+    """Take over a result that has a gradient."""
+    norm: kernels.Node = z.grad_fn  # type: ignore[assignment]
+    if not norm.prepared.can_take_activation or saved_tensor_hooks():
+        return _without_fusion(z, norm, sources, record)
     record.update(_UNSEEN)
     if record["recompute"]:
         x, _, _ = sources
@@ -82,7 +82,7 @@ def watch(z: Tensor, sources: nodes.Sources, record: Record, is_plain: bool = Tr
 
 
 def _without_fusion(
-    z: Tensor, norm: eager.Node, sources: nodes.Sources, record: Record, is_plain: bool
+    z: Tensor, norm: kernels.Node, sources: nodes.Sources, record: Record
 ) -> Tensor:
     (x, _, _), problem = sources, norm.context.call.problem
     is_hooked = saved_tensor_hooks() is not None
@@ -93,6 +93,7 @@ def _without_fusion(
         records.note_unfused(record, records.HOOKED)
     else:
         records.note_unfused(record, _HAS_BATCH_OPTIONS if problem.has_batch_options else _UNSERVED)
+    is_plain = not (problem.residual or problem.has_batch_options)
     if record["recompute"] and is_plain and not is_hooked and recompute.begin(z, x, norm):
         return tensors.watch(z, recompute.FOLLOWER)
     return z

@@ -20,9 +20,9 @@ from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
 from bnorm.torch.fusion import tensors
 from bnorm.torch.fusion.aliases import Activating
-from bnorm.torch.ops import composite, eager
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.eager import kernels_can_take, wanted
+from bnorm.torch.ops import decomposition, kernels
+from bnorm.torch.ops.kernels import gradient_mask, kernels_can_take
+from bnorm.torch.request import Maybe
 
 Sources = tuple[Tensor, Maybe, Maybe]  # The BatchNorm's x, weight and bias.
 
@@ -39,8 +39,8 @@ _BACKWARDS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
 CURVED = ("silu", "hardswish", "gelu")  # Their gradients depend on z smoothly.
 
 
-class Node(eager.AutogradContext, Protocol):
-    norm: eager.Node
+class Node(kernels.AutogradContext, Protocol):
+    norm: kernels.Node
     activation: Activation
     z: Callable[[], Maybe]  # It gives z for as long as anyone else holds z.
     is_observed: bool  # Someone has touched z, or this node, since the activation.
@@ -66,10 +66,10 @@ def _values_of_z(node: Node, dy: Tensor) -> Tensor:
         assert gate is not None
         return gate
     # Across processes, x alone does not give the statistics.
-    if not norm.step.is_local or kernels_can_take(dy):
+    if not norm.prepared.is_local or kernels_can_take(dy):
         with contextlib.suppress(UnsupportedError):
             return stages.apply(norm.context, x, None, None)
-    z, _, _ = composite.forward(*eager.differentiable(norm, x, weight))
+    z, _, _ = decomposition.forward(*kernels.differentiable(norm, x, weight))
     return z
 
 
@@ -83,7 +83,7 @@ def _gradient_of_z(node: Node, dy: Tensor) -> Tensor:
     return _BACKWARDS[activation.name](dy, z, activation.parameter)
 
 
-def _zero_gradients(norm: eager.Node, dy: Tensor) -> list[Maybe]:
+def _zero_gradients(norm: kernels.Node, dy: Tensor) -> list[Maybe]:
     per_channel = (norm.context.call.problem.channels,)
     pairs = zip((dy.shape, per_channel, per_channel), norm.needs_input_grad, strict=False)
     return [dy.new_zeros(shape) if is_needed else None for shape, is_needed in pairs]
@@ -103,7 +103,7 @@ class _Activate(torch.autograd.Function):
         x: Maybe,
         weight: Maybe,
         bias: Maybe,
-        call: tuple[eager.Node, Activating, Maybe],
+        call: tuple[kernels.Node, Activating, Maybe],
     ) -> Tensor:
         """Call the activation. `call` is in one piece, since autograd looks at each argument."""
         ctx.norm, (ctx.activation, in_place, apply), ctx.edge_to_z = call
@@ -129,11 +129,11 @@ class _Activate(torch.autograd.Function):
             return None, None, None, None, None
         if kernels_can_take(dy) and not ctx.is_observed and ctx.z() is None:
             (x, _, gate), norm = ctx.saved_tensors, ctx.norm
-            context, asked = norm.context, wanted(norm.needs_input_grad, gate is not None)
+            context, asked = norm.context, gradient_mask(norm.needs_input_grad, gate is not None)
             if gate is not None:  # x was not kept, as no gradient that is asked for depends on it.
-                context, x = stages.followed_by(context, None, residual=True), dy
+                context, x = context.followed_by(None, residual=True), dy
             try:
-                return None, *norm.step.backward(context, x, dy, gate, asked, ctx.activation)
+                return None, *norm.prepared.backward(context, x, dy, gate, asked, ctx.activation)
             except UnsupportedError:
                 pass
         dz = _gradient_of_z(ctx, dy)

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from bnorm.arrays import reuse
 from bnorm.call import stages
-from bnorm.call.run import Context
+from bnorm.call.context import Context
 from bnorm.definition.activations import Activation
 from bnorm.torch import internals
-from bnorm.torch.ops import composite
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.request import Request
+from bnorm.torch.ops import decomposition
+from bnorm.torch.request import Maybe, Request
 
 # Rounding commutes with these, so the kernel's result has the bits that PyTorch's function gave.
 _EXACT = (None, Activation("relu"), Activation("relu6"))
@@ -21,7 +20,7 @@ _SAVES_INVSTD = ("cpu", "cuda")
 
 
 def _finish(z: Tensor, residual: Maybe, activation: Activation | None) -> Tensor:
-    return composite.finish(z if residual is None else z.add_(residual), None, activation)
+    return decomposition.finish(z if residual is None else z.add_(residual), None, activation)
 
 
 class ByKernels(NamedTuple):

@@ -18,10 +18,11 @@ from bnorm.arrays.torch_tensors import TORCH
 from bnorm.torch import internals
 from bnorm.torch.fusion import aliases, tensors
 from bnorm.torch.fusion.origins import ByKernels, ByPyTorch, Origin
-from bnorm.torch.fusion.saved import Form, Holder, Kept, Rebuilt, Recipe
+from bnorm.torch.fusion.saved import Form, Holder, Rebuilt, Recipe
 from bnorm.torch.fusion.tensors import Arguments, Function, Keywords
-from bnorm.torch.ops import eager
-from bnorm.torch.ops.request import Request
+from bnorm.torch.ops import kernels
+from bnorm.torch.ops.saving import Kept
+from bnorm.torch.request import Request
 
 # A block's result needs its residual, which is the result of the block before. Rebuilding one
 # rebuilds all that it depends on, so every so often one is kept.
@@ -153,7 +154,7 @@ def _begin(z: Tensor, x: Tensor, origin: Origin | None, holder: Holder) -> bool:
     return has_recipe
 
 
-def begin(z: Tensor, x: Tensor, norm: eager.Node) -> bool:
+def begin(z: Tensor, x: Tensor, norm: kernels.Node) -> bool:
     """Give a result of bnorm's kernels its recipe, and say whether it has one."""
     with internals.without_subclasses():
         return _begin(z, x, ByKernels(norm.context) if norm.keeps_x else None, norm)

@@ -37,7 +37,7 @@ def note_fused(record: Record, what: str) -> None:
     record["fused"], record["reason"], record["tally"] = what, None, None
 
 
-def note_left(record: Record, reason: str) -> None:
+def note_fallback(record: Record, reason: str) -> None:
     """Note that PyTorch's operator ran. That follows from the settings, so it gets no warning."""
     record["fused"], record["reason"], record["tally"] = None, reason, None
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bnorm.definition.activations import Activation
-from bnorm.errors import InputChangedError
 from bnorm.torch import internals
 from bnorm.torch.fusion.origins import Origin
+from bnorm.torch.ops.saving import Kept
 
 
 class Holder(Protocol):
@@ -33,28 +33,6 @@ class Form(NamedTuple):
         steps = zip(self.shape, tensor.stride(), self.strides, strict=False)
         is_alike = tensor.shape == self.shape and tensor.dtype == self.dtype
         return is_alike and all(size == 1 or a == b for size, a, b in steps)
-
-
-class Kept:
-    """A tensor that is held as it is, and checked for changes as autograd would check it."""
-
-    depth = 0
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), internals.version(tensor)
-        self._stream = internals.current_stream(tensor)
-
-    def get(self, caches: bool = True) -> Tensor:
-        tensor = self._tensor
-        if internals.version(tensor) != self._version:
-            raise InputChangedError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {tuple(tensor.shape)} is at version "
-                f"{internals.version(tensor)}; expected version {self._version} instead"
-            )
-        if internals.current_stream(tensor) != self._stream:
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
-        return tensor
 
 
 @dataclasses.dataclass(eq=False)

@@ -41,6 +41,7 @@ class Watched(Tensor):
     """It has its values, so code that bypasses `__torch_function__` reads it like any tensor."""
 
     @classmethod
+    @internals.never_compile  # Stock would run an operation between two graphs eagerly.
     def __torch_function__(
         cls, function: Function, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:

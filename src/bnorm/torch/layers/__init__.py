@@ -1,5 +1,6 @@
-"""The layers, and how other tools see them.
+"""The two kinds of layer, and how other tools see them.
 
-`modules` has the classes that users import, all built on `base`. `takeover` turns PyTorch's layers
-into those, and other people's into `subclasses` of their own classes, among them the `frozen` ones.
+A `modules.BatchNorm` runs bnorm's forward. `patched.Patched` is mixed into someone else's class,
+whose own forward runs, or is replaced by the formula if `frozen_layers` finds that it is no more.
+Both are built on `base`, and `swap` gives a module the class of either kind.
 """

@@ -1,174 +1,286 @@
-"""The base of bnorm's modules: their arguments, their forward, and their way back to PyTorch's."""
+"""What both kinds of layer have: a record of their options, which they show as attributes.
 
-import operator
-from collections.abc import Callable
-from typing import Any, Self
+The names here have a prefix, since the class that they are mixed with may be anyone's.
+"""
 
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from bnorm.definition import activations, batching, conventions
-from bnorm.definition.conventions import CONVENTIONS, FROM_CONVENTION, flag
-from bnorm.errors import BadValueError
-from bnorm.torch import internals, routes
-from bnorm.torch.internals import is_second_forward
-from bnorm.torch.layers import classes, interop, options, reverted
-from bnorm.torch.layers.common import Ours
-from bnorm.torch.layers.options import PLAIN, WithOptions
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.request import Key
+from bnorm.errors import BadTypeError, BadValueError, Error, UnsupportedError
+from bnorm.torch import internals, options
+from bnorm.torch.fusion.records import Record
+from bnorm.torch.layers import interop
+from bnorm.torch.options import OPTIONS, PYTORCH, LayerOptions
 
-# `modules` fills these tables as it defines the classes.
-OURS: dict[type, type] = {}  # bnorm's class for each of PyTorch's.
-SYNCHRONIZED: dict[type, type] = {}  # The synchronized class for each of bnorm's.
-STOCK: dict[type, type] = {}  # PyTorch's class for each of bnorm's.
+_WRAPPERS = ("torch.nn.utils.parametrize", "torch.distributed.")
+_STARTING_VALUES = {"running_mean": 0, "running_var": 1}
+_VERSION = 1  # of the options in a pickle
 
-_HALVES = (torch.float16, torch.bfloat16)
-# All that a call depends on, beside its tensors. `renorm` is read where its property keeps it.
-_conditions_of = operator.attrgetter(
-    *("__class__", "training", "eps", "momentum", "track_running_stats", "_limits"),
-    *("_bnorm_is_twin", "_may_synchronize", *(name for name in PLAIN if name != "renorm")),
-)
-_affine_in: Callable[[Any], tuple[Maybe, Maybe]] = operator.itemgetter("weight", "bias")
-_statistics_in: Callable[[Any], tuple[Maybe, Maybe, Maybe]] = operator.itemgetter(
-    "running_mean", "running_var", "num_batches_tracked"
-)
-_parameters, _buffers = internals.parameters, internals.buffers
-_is_traced = torch.compiler.is_dynamo_compiling
+# `migration` enters here what brings a module from an older pickle up to date.
+upgrades: list[Callable[[nn.Module], None]] = []
+# `torch/__init__` enters here what is told of a layer whose options or tensors have changed.
+trackers: list[Callable[["WithOptions"], None]] = []
 
 
-def _in_half_types(*tensors: Maybe) -> list[Tensor]:
-    return [each for each in tensors if each is not None and each.dtype in _HALVES]
-
-
-def _widen(tensors: list[Tensor]) -> None:
-    """Turn the tensors into float32. Each stays the same object."""
-    for tensor in tensors:
-        tensor.data = tensor.data.float()
-        if tensor.grad is not None:
-            tensor.grad = tensor.grad.float()
-
-
-_widen_outside_compiler = internals.outside_compiler(_widen)
-
-
-class Base(Ours, WithOptions):
-    """PyTorch's arguments, and these:
-
-    - `activation`: a name such as "relu", applied after the `residual` that forward may take.
-    - `axis`: the channel axis.
-    - `convention`: whose defaults and whose rule for running statistics to follow.
-    - `frozen`: use the stored statistics, in training mode too.
-    - `fix_gamma`: the weight acts as 1. On for the "mxnet" convention.
-    - `ghost`: in training, each run of so many samples has its own statistics.
-    - `renorm`: (rmax, dmax), for batch renormalization. It may be changed between steps.
-    - `skip_nonfinite`: leave out an update that would store NaN or infinity.
-    - `update_once`: do not update again when activation checkpointing repeats the forward.
-
-    The last two are on by default, and the statistics stay in float32 when the layer is cast to a
-    half type. Forward also takes a boolean `mask` of the positions that count.
-    """
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = FROM_CONVENTION,
-        momentum: float | None = FROM_CONVENTION,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        device: Any = None,
-        dtype: Any = None,
-        *,
-        bias: bool = True,
-        activation: activations.Spelled = None,
-        axis: int = 1,
-        convention: str = "torch",
-        frozen: bool = False,
-        fix_gamma: bool | None = None,
-        skip_nonfinite: bool = True,
-        update_once: bool = True,
-        ghost: int | None = None,
-        renorm: tuple[float, float] | None = None,
-    ) -> None:
-        rule = conventions.named(convention)
-        activations.parse(activation)
-        frozen, fix_gamma = flag(frozen, "frozen"), flag(fix_gamma, "fix_gamma")
-        if frozen and not track_running_stats:
-            raise BadValueError("frozen=True needs stored statistics; leave track_running_stats on")
-        eps = rule.eps if eps is FROM_CONVENTION else eps
-        momentum = rule.momentum if momentum is FROM_CONVENTION else momentum
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        if not bias:
-            self.register_parameter("bias", None)
-        self.activation, self.axis, self._bnorm_is_twin = activation, axis, False
-        self.ghost, self.renorm = batching.check_ghost(ghost), renorm
-        if renorm is not None and not track_running_stats:
-            raise BadValueError("renorm needs stored statistics; leave track_running_stats on")
-        self.convention, self.frozen = rule.name, frozen
-        self.fix_gamma = rule.name == "mxnet" if fix_gamma is None else fix_gamma
-        self.skip_nonfinite, self.update_once = (
-            flag(skip_nonfinite, "skip_nonfinite"),
-            flag(update_once, "update_once"),
-        )
-        _widen(_in_half_types(self.running_mean, self.running_var))
-        options.living.add(self)
-
-    def forward(self, input: Tensor, residual: Maybe = None, *, mask: Maybe = None) -> Tensor:
-        if type(input) is not Tensor or residual is not None or mask is not None or _is_traced():
-            return self._normalize(input, residual, mask, None)
-        try:
-            arrays = input, *_affine_in(_parameters(self)), *_statistics_in(_buffers(self))
-        except KeyError:  # The module is pruned, parametrized, or a replica.
-            return self._normalize(input, None, None, None)
-        conditions = _conditions_of(self)
-        if self.update_once and self.training and is_second_forward():
-            conditions = conditions, "the second forward"
-        y = routes.repeat(arrays, conditions, self._bnorm_record)
-        return self._normalize(input, None, None, Key(arrays, conditions)) if y is None else y
-
-    def _normalize(self, x: Tensor, residual: Maybe, mask: Maybe, key: Key | None) -> Tensor:
-        if isinstance(x, fx.Proxy):
-            return interop.as_leaf(self, x, residual, mask)
-        # FSDP and some loaders cast the buffers themselves.
-        is_safe = self.training and not (self._bnorm_is_twin or internals.is_exporting())
-        if is_safe and (narrow := _in_half_types(self.running_mean, self.running_var)):
-            (_widen_outside_compiler if _is_traced() else _widen)(narrow)
-        request = self._request(x, residual, mask)
-        # A tensor's value can change while it stays the same object.
-        has_numbers = not (isinstance(self.eps, Tensor) or isinstance(self.momentum, Tensor))
-        counts_alone = self.running_mean is None and self.num_batches_tracked is not None
-        if key is not None and has_numbers and request.peers is None and not counts_alone:
-            request = request._replace(key=key)
-        return routes.normalize(request, self._bnorm_record)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast to a half type leaves the statistics in float32, where they do not stall."""
-        statistics = () if self._bnorm_is_twin else (self.running_mean, self.running_var)
-
-        def keeping_statistics(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if result.dtype in _HALVES and any(tensor is each for each in statistics):
-                return result.float() if tensor.is_meta else tensor.to(result.device, torch.float32)
-            return result
-
-        return super()._apply(keeping_statistics, recurse)
+class Layer(nn.Module):
+    _bnorm_options = PYTORCH
+    _bnorm_record: Record | None = None  # `fuse` sets it.
 
     def _bnorm_revert(self) -> None:
-        if (stock := STOCK.get(classes.class_of(self))) is None:  # It is a user's own subclass.
-            vars(self).pop("_bnorm_record", None)
-            return
-        kept = self._bnorm_options()
-        if kept.pop("fix_gamma", False) and self.weight is not None:
-            nn.init.ones_(self.weight).requires_grad_(False).grad = None
-        if kept.pop("convention", None):
-            rule = conventions.named(self.convention)
-            self.momentum = CONVENTIONS["torch"].translate(self.momentum, rule)
-        if self.running_mean is not None and self.running_mean.dtype == torch.float32:
-            _widen(_in_half_types(self.weight, self.bias))  # PyTorch takes no mixture.
-        for name in (*PLAIN, "_was_given_residual", "_limits", "_limits_tensor"):
-            vars(self).pop(name, None)
-        if stock is nn.SyncBatchNorm:
-            vars(self).setdefault("process_group", None)
-        super()._bnorm_revert()
-        classes.set_class(self, stock)
-        reverted.give_options(self, kept)
+        """Go back to the layer's own class, or to PyTorch's, as far as no output changes."""
+        raise NotImplementedError
+
+    def _bnorm_become(self, kind: type) -> None:
+        for name in [name for name in vars(self) if name.startswith("_bnorm_")]:
+            if name != "_bnorm_not_folded":
+                del vars(self)[name]
+        vars(self).pop("cls_to_become", None)
+        set_class(self, kind)
+
+    def __getstate__(self) -> Any:
+        """The options are stored as a plain dict, so that a pickle names no class for them."""
+        state, record = super().__getstate__(), self._bnorm_options._asdict()
+        stored = {name: value for name, value in record.items() if value != getattr(PYTORCH, name)}
+        is_usual = isinstance(state, dict)
+        return state | {"_bnorm_options": stored | {"version": _VERSION}} if is_usual else state
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        if isinstance(stored := vars(self).get("_bnorm_options"), dict):
+            fields = dict(stored)
+            if fields.pop("version") > _VERSION or not fields.keys() <= {*LayerOptions._fields}:
+                raise UnsupportedError("this layer was stored by a newer bnorm; upgrade to open it")
+            self._bnorm_set(LayerOptions(**fields))
+        for upgrade in upgrades:
+            upgrade(self)
+
+    def _bnorm_set(self, record: LayerOptions) -> None:
+        """Replace the record by one that has been checked."""
+        # A forward knows the usual record by its identity, which is quick.
+        vars(self)["_bnorm_options"] = PYTORCH if record == PYTORCH else record
+
+    def __prepare_scriptable__(self) -> None:
+        if self._bnorm_options.uses_aten:
+            interop.refuse_options(self, "TorchScript")
+        raise UnsupportedError(
+            "TorchScript cannot compile bnorm's layers; call bnorm.torch.revert first"
+        )
+
+
+def is_converted(module: nn.Module) -> bool:
+    return isinstance(module, Layer) and not module._bnorm_options.uses_aten
+
+
+def options_of(module: object) -> LayerOptions:
+    return module._bnorm_options if isinstance(module, Layer) else PYTORCH
+
+
+def synchronizes(layer: nn.Module) -> bool:
+    """Whether the layer takes its statistics across processes, where there are several."""
+    return options_of(layer).synchronizes or isinstance(layer, nn.SyncBatchNorm)
+
+
+def is_own_attribute(layer: nn.Module, name: str) -> bool:
+    """Whether the layer has something of the user's under the name of an option."""
+    is_on_class = hasattr(kind := type(layer), name) and not isinstance(
+        getattr(kind, name), _Attribute
+    )
+    return is_on_class or name in vars(layer) or internals.is_member(layer, name)
+
+
+def obstacle_to(layer: Any, name: str, is_patched: bool) -> str | None:
+    """Return the reason why a layer cannot have this option switched on, if there is one."""
+    row = OPTIONS[name]
+    if is_patched and not row.works_when_patched:
+        return "it runs its own forward. Use one of bnorm's classes, or set that before fuse"
+    if row.needs_running_stats and not (
+        layer.track_running_stats and layer.running_mean is not None
+    ):
+        return "that needs stored statistics, and it has no running ones (track_running_stats)"
+    if not row.works_with_sync and synchronizes(layer):
+        return "a SyncBatchNorm has neither ghost batches nor renormalization"
+    return None
+
+
+class _Attribute:
+    """An option as an attribute. One of the user's own under that name takes precedence."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, layer: "WithOptions | None", kind: type | None = None) -> Any:
+        if layer is None:
+            return self
+        name, record = self.name, layer._bnorm_options
+        if name in layer.__dict__:
+            return layer.__dict__[name]
+        # A patched class may test for an attribute of its own, which bnorm must not seem to set.
+        is_hidden = layer._bnorm_is_patched and name not in record.assigned
+        if is_hidden or internals.is_member(layer, name):
+            raise AttributeError(name)  # PyTorch then looks in the module's tables.
+        return getattr(record, name)
+
+    def _is_for_the_user(self, layer: "WithOptions", value: object) -> bool:
+        if self.name in vars(layer):
+            return True
+        if not layer._bnorm_options.torch_compatible:
+            return False
+        if isinstance(value, list):  # The limits of `renorm` may be one.
+            try:
+                options.checked({self.name: value})
+            except Error:
+                return True
+        return isinstance(value, Tensor | np.ndarray | dict) or callable(value)
+
+    def __set__(self, layer: "WithOptions", value: object) -> None:
+        if self._is_for_the_user(layer, value):
+            vars(layer)[self.name] = value
+        else:
+            layer._bnorm_assign({self.name: value})
+
+    def __delete__(self, layer: "WithOptions") -> None:
+        if vars(layer).pop(self.name, self) is self:
+            layer._bnorm_assign({self.name: getattr(PYTORCH, self.name)})
+
+
+class _Replaced(NamedTuple):
+    """A statistic that the last assignment to a frozen layer set to its starting value."""
+
+    layer: weakref.ref[nn.Module]
+    name: str
+    values: Tensor
+
+
+class _ThisThread(threading.local):
+    replaced: _Replaced | None = None
+    is_loading = False
+
+
+_this = _ThisThread()
+
+
+def _is_starting_value(name: str, values: Tensor | None) -> bool:
+    if name not in _STARTING_VALUES or values is None or values.is_meta:
+        return False
+    return not nn.parameter.is_lazy(values) and bool((values == _STARTING_VALUES[name]).all())
+
+
+class WithOptions(Layer):
+    """A layer that is one of PyTorch's BatchNorms. A frozen layer written by hand is not."""
+
+    _bnorm_is_patched = False
+    _bnorm_limits: Tensor | None = None  # See `build_request`.
+
+    def _bnorm_assign(self, given: Mapping[str, object]) -> None:
+        """Set these options, or raise before any is set."""
+        values, record = options.checked(given), self._bnorm_options
+        for name in options.switched_on(values):
+            if reason := obstacle_to(self, name, self._bnorm_is_patched):
+                raise BadValueError(
+                    f"{type(self).__name__} cannot take the option {name}: {reason}"
+                )
+        if self._bnorm_is_patched:
+            values["assigned"] = tuple(dict.fromkeys((*record.assigned, *values)))
+        self._bnorm_set(record._replace(**values))
+        if self._bnorm_options.fix_gamma != record.fix_gamma:
+            self._bnorm_train_gamma()
+
+    def _bnorm_train_gamma(self) -> None:
+        """A fixed gamma gets no gradient, and DistributedDataParallel must not wait for one."""
+        if (weight := internals.parameters(self).get("weight")) is not None:
+            weight.requires_grad, weight.grad = not self._bnorm_options.fix_gamma, None
+
+    def _bnorm_set(self, record: LayerOptions) -> None:
+        limits = record.renorm and torch.tensor(record.renorm, dtype=torch.float64, device="cpu")
+        vars(self)["_bnorm_limits"] = limits
+        super()._bnorm_set(record)
+        self._bnorm_track()
+
+    def _bnorm_track(self) -> None:
+        if not torch.compiler.is_compiling():
+            for track in trackers:
+                track(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **keywords: Any) -> Self:
+        result = super()._apply(fn, *args, **keywords)
+        self._bnorm_track()
+        return result
+
+    def named_modules(self, *args: Any, **keywords: Any) -> Iterator[tuple[str, nn.Module]]:
+        interop.introduce_to_opacus(type(self))
+        return super().named_modules(*args, **keywords)
+
+    # A frozen layer keeps its statistics when a tool resets them to measure them anew.
+
+    def reset_running_stats(self) -> None:
+        if not self._bnorm_options.frozen:
+            super().reset_running_stats()  # type: ignore[misc]
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Lightning's weight averaging resets a layer by assigning zeros, and then ones."""
+        buffers = internals.buffers(self)
+        if self._bnorm_options.frozen and buffers.get(name) is not None and not _this.is_loading:
+            earlier, _this.replaced = _this.replaced, None
+            if _is_starting_value(name, tensor):
+                if earlier and earlier.layer() is self and earlier.name != name:
+                    buffers[earlier.name] = earlier.values
+                    return
+                _this.replaced = _Replaced(weakref.ref(self), name, buffers[name])
+        super().register_buffer(name, tensor, persistent)
+        self._bnorm_track()
+
+    def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
+        _this.is_loading = True
+        try:
+            super()._load_from_state_dict(*args, **keywords)
+        finally:
+            _this.is_loading = False
+
+
+for _name in OPTIONS:
+    setattr(WithOptions, _name, _Attribute(_name))
+
+
+def _wrapped_by(kind: type) -> type | None:
+    """Such a class is made for one module, and its name ends in that of its last base."""
+    inner = kind.__bases__[-1]
+    is_wrapper = kind.__module__.startswith(_WRAPPERS) and kind.__name__.endswith(inner.__name__)
+    return inner if is_wrapper and inner is not nn.Module and issubclass(inner, nn.Module) else None
+
+
+def class_of(module: nn.Module) -> type:
+    """Return the class beneath any that parametrization or FSDP has put around it."""
+    kind: type = type(module)
+    while inner := _wrapped_by(kind):
+        kind = inner
+    return kind
+
+
+def _rewrapped(old: type, new: type) -> type:
+    if (inner := _wrapped_by(old)) is None:
+        return new
+    # Copies of the module share the old wrapper, so it is left as it is.
+    name = old.__name__.removesuffix(inner.__name__) + (new := _rewrapped(inner, new)).__name__
+    return type(name, (*old.__bases__[:-1], new), dict(vars(old)))
+
+
+def set_class(module: nn.Module, kind: type) -> None:
+    """The module stays the same object, with its parameters, hooks and mode."""
+    module.__class__ = _rewrapped(type(module), kind)
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Return the modules of a model that a user passed, each brought up to date."""
+    if not isinstance(model, nn.Module):
+        raise BadTypeError(f"model is of type {type(model).__name__}; pass a torch.nn.Module")
+    modules = list(model.modules())
+    for module in modules:
+        for upgrade in upgrades:
+            upgrade(module)
+    return modules

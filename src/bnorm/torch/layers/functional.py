@@ -4,20 +4,13 @@ import torch
 from torch import Tensor
 
 from bnorm.call import update
-from bnorm.definition import batching, conventions
+from bnorm.definition import conventions
 from bnorm.definition.activations import Spelled
 from bnorm.definition.conventions import FROM_CONVENTION
-from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import BadTypeError, BadValueError
-from bnorm.torch import routes
-from bnorm.torch.layers.options import is_second_forward
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.request import Key, Request, number
-
-
-def _require_fine_enough(running: RunningStats) -> None:
-    if reason := update.why_too_coarse(running):
-        raise BadValueError(reason)
+from bnorm.torch import options, routes
+from bnorm.torch.options import LayerOptions
+from bnorm.torch.request import Arguments, Maybe, Signature, build_request, is_recomputation
 
 
 def batch_norm(
@@ -58,30 +51,27 @@ def batch_norm(
         raise BadTypeError(f"input is of type {type(input).__name__}; pass a tensor")
     if input.dim() == 1 and axis == 1 and input.numel() == 0:  # PyTorch lets this one through
         return input.clone()
-    key, is_repeated = None, training and update_once and is_second_forward()
-    is_simple = type(input) is Tensor and residual is None and mask is None
-    if is_simple and not torch.compiler.is_dynamo_compiling():
-        arrays = input, weight, bias, running_mean, running_var, None
-        rules = convention, skip_nonfinite, is_repeated
-        conditions = training, momentum, eps, activation, axis, ghost, rules
-        if (y := routes.repeat(arrays, conditions, None)) is not None:
+    signature = None
+    if type(input) is Tensor and not torch.compiler.is_dynamo_compiling():
+        arrays = input, weight, bias, running_mean, running_var, None, residual, mask
+        rules = convention, skip_nonfinite, training and update_once and is_recomputation()
+        settings = training, momentum, eps, activation, axis, type(axis), ghost, rules
+        if (y := routes.repeat(arrays, settings, None)) is not None:
             return y
         if not (isinstance(eps, Tensor) or isinstance(momentum, Tensor)):
-            key = Key(arrays, conditions)
+            signature = Signature(arrays, settings)
 
-    rule, ghost = conventions.named(convention), batching.check_ghost(ghost)
-    eps = rule.eps if eps is FROM_CONVENTION else number(eps)
-    options = Options(axis, eps, activation, None, batching.of(mask, ghost if training else None))
-    if not training:
-        inputs = Inputs(input, weight, bias, running_mean, running_var, residual)
-        return routes.normalize(Request(inputs, options, key=key))
-    running = RunningStats(rule)
-    if not is_repeated and (running_mean is not None or running_var is not None):
-        momentum = rule.momentum if momentum is FROM_CONVENTION else number(momentum)
+    given = {"activation": activation, "axis": axis, "convention": convention, "ghost": ghost}
+    given |= {"skip_nonfinite": skip_nonfinite, "update_once": update_once}
+    layer = LayerOptions(**options.checked(given), torch_compatible=False)
+    rule = conventions.CONVENTIONS[layer.convention]
+    eps = rule.eps if eps is FROM_CONVENTION else eps
+    momentum = rule.momentum if momentum is FROM_CONVENTION else momentum
+    arguments = Arguments(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    request = build_request(layer, arguments, residual, mask)
+    if (running := request.running) is not None and isinstance(running.mean, Tensor):
         if momentum is None:
             raise BadTypeError("momentum is None; a plain average needs a module's counter")
-        running = RunningStats(rule, running_mean, running_var, None, momentum, skip_nonfinite)
-        if isinstance(running_mean, Tensor) and running_mean.itemsize < 4:
-            _require_fine_enough(running)
-    inputs = Inputs(input, weight, bias, residual=residual)
-    return routes.normalize(Request(inputs, options, running, key=key, updates_once=update_once))
+        if running.mean.itemsize < 4 and (reason := update.why_too_coarse(running)):
+            raise BadValueError(reason)
+    return routes.normalize(request._replace(signature=signature))

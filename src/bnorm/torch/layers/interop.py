@@ -16,21 +16,16 @@ from bnorm.torch import internals
 _STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def refuse_script() -> NoReturn:
-    raise UnsupportedError(
-        "TorchScript cannot compile bnorm's layers; call bnorm.torch.revert first"
-    )
-
-
 def refuse_options(module: Any, tool: str) -> NoReturn:
-    names = ", ".join(module._bnorm_options()).replace("_was_given_residual", "residual or mask")
+    names = ", ".join(module._bnorm_options.beyond_pytorch())
+    names = names.replace("has_more_inputs", "residual or mask")
     raise UnsupportedError(
-        f"{tool} would drop the {names} of {module}. Write that part of the model with PyTorch's "
-        "own modules, or leave this layer out"
+        f"{tool} would drop the {names} of {module}. "
+        "Write that part of the model with PyTorch's own modules, or leave this layer out"
     )
 
 
-def as_leaf(module: nn.Module, x: fx.Proxy, residual: object = None, mask: object = None) -> Any:
+def as_leaf(module: Any, x: fx.Proxy, residual: object = None, mask: object = None) -> Any:
     """To `torch.fx` the layer is one call, as a stock one is, so that it still follows its mode."""
     tracer: Any = x.tracer
     if module is tracer.root or internals.has_forward_hooks(module):
@@ -38,7 +33,7 @@ def as_leaf(module: nn.Module, x: fx.Proxy, residual: object = None, mask: objec
             "torch.fx cannot trace a bnorm layer that has hooks or is the whole model; "
             "call bnorm.torch.revert first"
         )
-    if vars(module).get("_bnorm_is_twin"):
+    if module._bnorm_options.torch_compatible and not module._bnorm_options.uses_aten:
         warnings.warn(
             "torch.fx is tracing a model with bnorm's layers. A pass that looks for PyTorch's "
             "BatchNorm, such as quantization or folding, will leave them in place; call "
@@ -57,7 +52,7 @@ def _as_stock(module: nn.Module, tool: str) -> nn.Module:
     stock: Any = copy.copy(module)
     if hasattr(stock, "_bnorm_revert"):
         stock._bnorm_revert()
-    if hasattr(stock, "_bnorm_options") and stock._bnorm_options():
+    if hasattr(stock, "_bnorm_options") and stock._bnorm_options.beyond_pytorch():
         refuse_options(stock, tool)
     return stock
 
@@ -81,23 +76,20 @@ def _fuse_as_stock(method: Callable[..., Any], is_qat: bool, *modules: nn.Module
     return method(is_qat, *(_as_stock(module, "quantization") for module in modules))
 
 
-class _Quantized:
-    def __init__(self, kind: Any) -> None:
-        self._kind = kind
+class Quantized(nn.Module):
+    """It stands for PyTorch's quantized class in a table, which may hold only classes."""
 
-    def from_float(self, module: nn.Module, **options: Any) -> nn.Module:
-        return self._kind.from_float(_as_stock(module, "quantization"), **options)
+    @classmethod
+    def from_float(cls, module: nn.Module, **options: object) -> nn.Module:
+        stock, (_, quantized) = _as_stock(module, "quantization"), internals.quantization_tables()
+        return quantized[type(stock)].from_float(stock, **options)
 
 
 def enter_in_quantization(ours: dict[type, type]) -> None:
     """Wherever its tables have a stock class, add ours beside it."""
-    from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
-
-    fusers = internals.quantization_fusers()
+    fusers, quantized = internals.quantization_tables()
     for kinds, method in list(fusers.items()):
         if any(kind in _STOCK for kind in kinds):
             ours_kinds = tuple(ours.get(kind, kind) for kind in kinds)
             fusers[ours_kinds] = functools.partial(_fuse_as_stock, method)
-    for stock in _STOCK:
-        if quantized := DEFAULT_STATIC_QUANT_MODULE_MAPPINGS.get(stock):
-            DEFAULT_STATIC_QUANT_MODULE_MAPPINGS[ours[stock]] = _Quantized(quantized)
+    quantized.update({ours[stock]: Quantized for stock in _STOCK if stock in quantized})

@@ -1,12 +1,13 @@
-"""The ways to compute one BatchNorm. Each takes a `request.Request`, and `routes` picks one.
+"""The five routes by which one BatchNorm is computed. Each takes a `request.Request`.
 
 | Module | It computes with |
 |---|---|
-| `eager` | bnorm's kernels, as a node of the autograd graph |
-| `library` | the same kernels, as an operator that a compiler can hold |
-| `composite` | the formulas in PyTorch's operations, which every transform can follow |
-| `stock` | PyTorch's own operator |
-| `sync` | the kernels' stages, with a collective between them |
+| `kernels` | bnorm's kernels, as a node of the autograd graph |
+| `custom_op` | the same kernels, as operators that a compiler or a dispatch mode can hold |
+| `decomposition` | the formulas in PyTorch's operations, which every transform can follow |
+| `aten` | PyTorch's own operator |
+| `sync` | the four stages, with a collective between them |
 
-`indirect` adds the running update to the three in the middle.
+`updating` adds the running update to the three in the middle, and `saving` has all routes save the
+same tensors.
 """

@@ -6,16 +6,15 @@ thread with other settings.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bnorm.definition import activations
 from bnorm.definition.activations import Activation
+from bnorm.errors import InputChangedError
 from bnorm.torch import internals
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.request import Request
+from bnorm.torch.request import Maybe, Request
 
 # x, the weight, and the tensor from which an activation's gradient is read if x cannot give it.
 Saved = tuple[Maybe, Maybe, Maybe]
@@ -33,26 +32,45 @@ def for_backward(
     is_frozen: bool,
     activation: Activation | None,
 ) -> Saved:
+    """Under a checkpoint it does not depend on `requires_grad`, which may change meanwhile."""
     # The context has the weight's values, so only a second derivative needs the tensor.
-    weight = weight if weight is not None and weight.requires_grad else None
+    is_checkpointed = internals.is_in_checkpoint()
+    weight = weight if weight is not None and (weight.requires_grad or is_checkpointed) else None
     if residual is not None and activation is not None:
         # The next layer keeps y anyway.
         return x, weight, y if gradient_from_y(activation) else residual
-    if not is_frozen or weight is not None or activation is not None or x.layout != torch.strided:
-        return x, weight, None
-    # With stored statistics only the weight's gradient depends on x. Hooks still get a tensor in
-    # its place, so that a checkpoint repeats as much of its forward as it would with stock.
-    return x.new_empty(0) if internals.saved_tensor_hooks() else None, None, None
+    # With stored statistics only the weight's gradient depends on x.
+    needs_x = not is_frozen or weight is not None or activation is not None
+    return x if needs_x or is_checkpointed or x.layout != torch.strided else None, weight, None
 
 
-class _Held(NamedTuple):
-    tensor: Maybe  # None stands for x, which the outer hooks hold.
+class Kept:
+    """A tensor that is held as it is, and checked for changes as autograd would check it."""
+
+    depth = 0  # See `fusion.saved`.
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = tensor.detach(), internals.version(tensor)
+        self._stream = internals.current_stream(tensor)
+
+    def get(self, caches: bool = True) -> Tensor:
+        tensor = self._tensor
+        if internals.version(tensor) != self._version:
+            raise InputChangedError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {tuple(tensor.shape)} is at version "
+                f"{internals.version(tensor)}; expected version {self._version} instead"
+            )
+        if internals.current_stream(tensor) != self._stream:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return tensor
 
 
 def as_the_kernels_would(compute: Callable[[], Tensor], request: Request) -> Tensor:
-    """Run another route, and show the hooks that are in force what `eager` would have saved.
+    """Run another route, and show the hooks that are in force what `kernels` would have saved.
 
-    All else that the route saves is held as it is. For PyTorch's operator that is a few vectors.
+    All else that the route saves is kept from those hooks. For PyTorch's operator that is a few
+    vectors, which are copied, since the hooks may allow them to change.
     """
     pack, unpack = internals.saved_tensor_hooks()
     inputs, packed = request.inputs, list[object]()
@@ -66,14 +84,14 @@ def as_the_kernels_would(compute: Callable[[], Tensor], request: Request) -> Ten
     # closures live as long as the graph, and so must not refer to x.
     wanted = [id(inputs.x)] if to_save(inputs.x)[0] is inputs.x else []
 
-    def hold(tensor: Tensor) -> _Held:
+    def hold(tensor: Tensor) -> Kept | None:
         if id(tensor) not in wanted:
-            return _Held(tensor.detach())
+            return Kept(tensor.detach().clone() if tensor.dim() == 1 else tensor)
         wanted.clear()
-        return _Held(None)
+        return None
 
-    def release(held: _Held) -> Tensor:
-        return unpack(packed[0]) if held.tensor is None else held.tensor
+    def release(held: Kept | None) -> Tensor:
+        return unpack(packed[0]) if held is None else held.get()
 
     with torch.autograd.graph.saved_tensors_hooks(hold, release):
         y = compute()

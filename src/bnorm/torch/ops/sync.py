@@ -1,7 +1,8 @@
 """Statistics across processes: the four stages, with one collective between each pair."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,80 +11,117 @@ from torch import Tensor
 
 from bnorm import settings
 from bnorm.arrays.torch_tensors import TORCH
-from bnorm.call import check, run, stages, update
-from bnorm.call.run import Context
-from bnorm.definition import activations, statistics
+from bnorm.call import check, prepared, stages, update
+from bnorm.call.context import Context
+from bnorm.definition import activations, batching, statistics
 from bnorm.definition import running as formulas
 from bnorm.definition.activations import Activation
 from bnorm.definition.operands import GradientMask, Grads, Inputs, Options, RunningStats, Sums
-from bnorm.definition.statistics import COUNT, HEAD, INVSTD, MEAN, VAR
+from bnorm.definition.statistics import BIAS, COUNT, HEAD, INVSTD, MEAN, VAR, WEIGHT
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
-from bnorm.torch.ops import composite
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.groups import Groups, channel_sum
-from bnorm.torch.ops.request import Peers, Request
+from bnorm.torch.ops import decomposition
+from bnorm.torch.request import Maybe, Request
 
-Group = dist.ProcessGroup | None
-
-_NO_SECOND_DERIVATIVE = "SyncBatchNorm has no second or batched derivative across processes"
+Group = dist.ProcessGroup
 
 
-def spans_processes(group: Group) -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
+class _InOperations:
+    """The functions of `call/stages` in PyTorch's operations, for where no back end has them."""
+
+    @staticmethod
+    def _described(context: Context, x: Tensor, residual: Maybe) -> tuple[Inputs, Options]:
+        stats, call = context.stats, context.call
+        axis, problem = call.layout.axes[0], call.problem
+        inputs = Inputs(x, stats[WEIGHT], stats[BIAS], stats[MEAN], stats[VAR], residual)
+        return inputs, Options(
+            axis, problem.eps, problem.activation, None, batching.of(context.mask)
+        )
+
+    def moments(self, inputs: Inputs, options: Options) -> Context:
+        call, mask = check.forward_call("forward", inputs, options), None
+        x = decomposition.wide(inputs.x).movedim(call.layout.axes[0], -1)
+        stats = x.new_zeros(call.problem.block_rows, call.problem.channels)
+        if options.batch_options is not None:
+            stats[COUNT] = (mask := options.batch_options.mask.clone()).sum()
+        moments = decomposition.Groups(mask).moments(x)
+        statistics.fill(stats, *moments, call.problem.eps, inputs.weight, inputs.bias)
+        return Context(call, None, stats, mask=mask)
+
+    def apply(
+        self, context: Context, x: Tensor, residual: Maybe, activation: Activation | None
+    ) -> Tensor:
+        inputs, options = self._described(context, x, residual)
+        return decomposition.forward(inputs, options._replace(activation=activation))[0]
+
+    def gradient_sums(
+        self, context: Context, x: Tensor, dy: Tensor, other: Maybe, gated: bool
+    ) -> Tensor:
+        gate = other if gated else None
+        grads = decomposition.backward(dy, *self._described(context, x, other), gate)
+        return torch.stack([grads.bias, grads.weight])
+
+    def input_gradient(
+        self,
+        context: Context,
+        x: Tensor,
+        dy: Tensor,
+        other: Maybe,
+        wanted: GradientMask,
+        joined: Sums,
+    ) -> Grads:
+        gate = other if wanted.gated else None
+        return decomposition.backward(dy, *self._described(context, x, other), gate, joined.means)
 
 
-def peers(group: Group) -> Peers | None:
-    return Peers(group) if spans_processes(group) else None
-
-
-def can_stage(request: Request) -> bool:
+def has_kernels(request: Request) -> bool:
     """Whether a back end can compute the statistics and apply them in separate calls."""
     if request.inputs.x.is_cpu:
         return True
     try:
-        run.plan_forward("forward", request.inputs, request.options, stage="moments")
+        prepared.prepare("forward", request.inputs, request.options, stage="moments")
     except UnsupportedError:
         return False
     return all(switch.backend != "triton" for switch in settings.current().disable)
 
 
-class Joined(NamedTuple):
+class SyncBackward(NamedTuple):
     """The backward of a batch that spans processes."""
 
+    stages: ModuleType | _InOperations
     total: Tensor  # The count of values in each channel, over all the processes.
     group: Group
-    can_take_activation: bool = False
-    stream: Callable[[], int] = int
+    can_take_activation: bool
+    stream: Callable[[], int]
     is_local: bool = False
 
     def backward(
         self,
         context: Context,
-        x: Maybe,
+        x: Any,
         dy: Tensor,
         gate: Maybe,
         wanted: GradientMask,
         activation: Activation | None = None,
-    ) -> Grads:
-        """As `Step.backward`."""
+    ) -> Sequence[Maybe]:
+        """As `prepared.backward`."""
         if torch.is_grad_enabled() or internals.transforms_active():
-            raise UnsupportedError(_NO_SECOND_DERIVATIVE)
-        context = stages.followed_by(context, activation)
+            raise UnsupportedError(
+                "SyncBatchNorm has no second or batched derivative across processes"
+            )
+        context = context.activated(activation)
         dy = dy if internals.has_memory(dy) else dy.clone()
-        block = stages.gradient_sums(context, x, dy, gate, wanted.gated)
+        block = self.stages.gradient_sums(context, x, dy, gate, wanted.gated)
         # The parameters' gradients stay local: DistributedDataParallel averages them.
         sums, problem = torch.as_tensor(block), context.call.problem
         dtype = problem.weight if problem.bias in (None, problem.weight) else None
-        dbias, dweight = sums.to(getattr(torch, dtype or "float64"), copy=True)
+        dbias, dweight = sums.to(getattr(torch, dtype) if dtype else sums.dtype, copy=True)
         # Even a process that needs no dx takes part, since the others cannot know that.
         dist.all_reduce(sums, group=self.group)
-        joined = Sums(block, self.total.numpy() if sums.is_cpu else self.total)
-        grads = stages.input_gradient(context, x, dy, gate, wanted, joined)
-        needs = wanted.needs or ()
-        return grads._replace(
-            weight=dweight if "weight" in needs else None, bias=dbias if "bias" in needs else None
-        )
+        joined = Sums(block, self.total if block is sums else self.total.numpy())
+        dx, _, _, dresidual = self.stages.input_gradient(context, x, dy, gate, wanted, joined)
+        pairs = zip(Grads._fields, (dx, dweight, dbias, dresidual), strict=True)
+        return [grad if name in (wanted.needs or ()) else None for name, grad in pairs]
 
 
 def _gathered(stats: Tensor, count: Tensor | int, group: Group) -> Tensor:
@@ -115,27 +153,21 @@ def _pool(stats: Tensor, everyones: Tensor, eps: float, running: RunningStats) -
     return total
 
 
-def _check_residual(inputs: Inputs, options: Options) -> None:
-    """Refuse a bad residual early. The moments do not look at it, and they update the buffers."""
-    x, residual = inputs.x, inputs.residual
-    if residual is not None and not (
-        isinstance(residual, Tensor)
-        and (residual.shape, residual.dtype, residual.device) == (x.shape, x.dtype, x.device)
-    ):
-        check.forward_call("forward", inputs, options)
-
-
-def compute(request: Request) -> tuple[Tensor, Context, Joined]:
-    inputs, options, running = request.inputs, request.options, request.running
+@torch.no_grad()
+def compute(request: Request, by_kernels: bool) -> tuple[SyncBackward, Tensor, Context]:
+    (inputs, options, running, group, *_), x = request, request.inputs.x
     assert running is not None
-    assert request.peers is not None
-    activation, group = activations.parse(options.activation), request.peers.group
-    _check_residual(inputs, options)
+    assert group is not None
+    steps = stages if by_kernels else _InOperations()
+    activation, residual = activations.parse(options.activation), inputs.residual
+    if residual is not None:  # The moments do not look at it, and they update the buffers.
+        check.forward_call("forward", inputs, options)
     suits_a_kernel = running.mean is None or update.suits_a_kernel(running)
     if running.mean is not None:
         update.warn_if_too_coarse(running)
 
-    context = stages.moments(inputs._replace(residual=None), options._replace(activation=None))
+    bare = request.bare()
+    context = steps.moments(bare.inputs, bare.options)
     stats, problem = torch.as_tensor(context.stats), context.call.problem
     count = stats[COUNT, 0] if problem.masked and problem.channels else problem.count
     everyones = _gathered(stats, count, group)
@@ -147,51 +179,10 @@ def compute(request: Request) -> tuple[Tensor, Context, Joined]:
     if problem.masked:
         stats[HEAD:][: INVSTD + 1] = stats[: INVSTD + 1]
 
-    y = stages.apply(context, inputs.x, inputs.residual, activation)
-    context = stages.followed_by(context, activation, residual=inputs.residual is not None)
-    can_take_activation = not (activation or problem.sparse)
-    return (
-        y,
-        context,
-        Joined(total, group, can_take_activation, TORCH.stream_getter(problem.device)),
+    y = steps.apply(context, x, residual, activation)
+    can_take_activation = (
+        by_kernels and residual is None and not (activation or problem.sparse or problem.masked)
     )
-
-
-class _ByFormulas(torch.autograd.Function):
-    """x has its channels last."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, request: Request) -> Tensor:
-        assert request.running is not None
-        assert request.peers is not None
-        mask, group = request.mask, request.peers.group
-        wide, ctx.groups = composite.wide(x), Groups(None if mask is None else mask.clone())
-        mean, var = ctx.groups.moments(wide)
-        stats = torch.stack([mean, var, var])
-        everyones = _gathered(stats, x.shape[:-1].numel() if mask is None else mask.sum(), group)
-        ctx.joined = Joined(_pool(stats, everyones, request.options.eps, request.running), group)
-        ctx.save_for_backward(x, weight, stats)
-        return composite.affine((wide - stats[MEAN]) * stats[INVSTD], weight, bias).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        if torch.is_grad_enabled():
-            raise UnsupportedError(_NO_SECOND_DERIVATIVE)
-        (x, weight, stats), total, group = ctx.saved_tensors, ctx.joined.total, ctx.joined.group
-        xhat, g = (composite.wide(x) - stats[MEAN]) * stats[INVSTD], composite.wide(dy)
-        xhat, g = ctx.groups.only(xhat), ctx.groups.only(g)
-        dbias, dweight = channel_sum(g), channel_sum(g * xhat)
-        dist.all_reduce(sums := torch.stack([dbias, dweight]), group=group)
-        centred = ctx.groups.only(g - (sums[0] + xhat * sums[1]) / total)
-        grads = composite.affine(centred * stats[INVSTD], weight, None), dweight, dbias, None
-        pairs = zip(grads, ctx.needs_input_grad, strict=True)
-        return tuple(grad if is_needed else None for grad, is_needed in pairs)
-
-
-def by_formulas(request: Request) -> Tensor:
-    """Serve where no back end has the stages: float64 on a GPU, or any type without Triton."""
-    inputs, options = request.inputs, request.options
-    (axis,) = check.forward_call("forward", inputs, options).layout.axes
-    z = _ByFormulas.apply(inputs.x.movedim(axis, -1), inputs.weight, inputs.bias, request)
-    z = composite.masked(z.movedim(-1, axis), options)
-    return composite.finish_masked(z, inputs.residual, options)
+    stream = TORCH.stream_getter(problem.device)
+    backward = SyncBackward(steps, total, group, can_take_activation, stream)
+    return backward, y, context.followed_by(activation, residual is not None)

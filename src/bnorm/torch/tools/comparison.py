@@ -8,15 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor, nn
 
 from bnorm.arrays import reuse
 from bnorm.errors import BadValueError
+from bnorm.host import progress
 from bnorm.host.timing import interleaved_medians
-from bnorm.torch import conversion, internals, randomness
-from bnorm.torch.layers.common import modules_of
+from bnorm.torch import conversion, internals
+from bnorm.torch.layers.base import modules_of
 from bnorm.torch.tools import reporting
 
 _ROUNDS = 7
@@ -51,7 +50,10 @@ def _own(tensor: Tensor) -> Tensor:
 
 
 def _step(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
-    with randomness.preserved(), torch.set_grad_enabled(model.training and torch.is_grad_enabled()):
+    with (
+        internals.same_random_state(),
+        torch.set_grad_enabled(model.training and torch.is_grad_enabled()),
+    ):
         outputs = outputs_of(model, inputs, keywords)
         if losses := [each.float().square().mean() for each in outputs if each.requires_grad]:
             torch.autograd.backward(losses)
@@ -62,7 +64,7 @@ def _step(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
 def outputs_of(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
     """Call the model on copies of the inputs, and with the same random numbers each time."""
     inputs, keywords = internals.map_only(Tensor, _own, (inputs, keywords))
-    with randomness.preserved():
+    with internals.same_random_state():
         return tensors_in(model(*inputs, **keywords))
 
 
@@ -114,10 +116,7 @@ def compare(model: nn.Module, *inputs: Any, recompute: bool = False, **keywords:
     models = {"stock": stock, "fused": fused}
     steps = {name: functools.partial(_step, m, inputs, keywords) for name, m in models.items()}
     finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    # No refreshing thread, which would take a processor from what is being timed.
-    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("Comparing", total=_ROUNDS + 2)
-        advance = functools.partial(progress.update, task, advance=1, refresh=True)
+    with progress.bar("Comparing", _ROUNDS + 2) as advance:
         want = steps["stock"]()
         if not want:
             raise BadValueError("the model returned no tensor, so there is nothing to compare")

@@ -2,15 +2,15 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor, nn
 
 from bnorm.errors import BadTypeError
+from bnorm.host.progress import bar
 from bnorm.torch import internals
 
 Call = Callable[[nn.Module, Any], object]
@@ -35,12 +35,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
-@contextlib.contextmanager
-def progress(title: str, batches: Iterable[Any]) -> Iterator[Callable[[], None]]:
-    """Yield a function that counts one more batch as done."""
+def progress(title: str, batches: Iterable[Any]) -> AbstractContextManager[Callable[[], None]]:
+    """Show a bar, with a function that counts one more batch as done."""
     total = None
     with contextlib.suppress(Exception):  # A loader of a stream may raise anything here.
         total = operator.length_hint(batches) or None
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda: bar.advance(task)
+    return bar(title, total)

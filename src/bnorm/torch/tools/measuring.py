@@ -20,11 +20,13 @@ from bnorm.definition.conventions import CONVENTIONS
 from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals, routes
-from bnorm.torch.layers.freezing import KeepsFrozenStatistics
-from bnorm.torch.layers.options import WithOptions
-from bnorm.torch.ops import composite, stock, sync
-from bnorm.torch.ops.groups import Groups
-from bnorm.torch.ops.request import Request
+from bnorm.torch.layers.base import options_of
+from bnorm.torch.layers.modules import BatchNorm
+from bnorm.torch.layers.patched import recognize
+from bnorm.torch.ops import decomposition
+from bnorm.torch.ops.decomposition import Groups
+from bnorm.torch.options import PYTORCH
+from bnorm.torch.request import Request, build_request, spanning
 
 # These give the same channels of a running mean, and those give some of them.
 _COPIES = {"__get__", "clone", "contiguous", "detach", "double", "float", "to", "type_as"}
@@ -55,7 +57,7 @@ def _moments(x: Any, axis: Any, mask: Tensor | None) -> Tensor:
         stats = torch.as_tensor(stages.moments(Inputs(x), options).stats)
         mean, var = stats[statistics.MEAN], stats[statistics.VAR]
     except UnsupportedError:
-        mean, var = Groups(mask).moments(composite.wide(x).movedim(axis, -1))
+        mean, var = Groups(mask).moments(decomposition.wide(x).movedim(axis, -1))
     count = x.numel() // max(len(mean), 1) if mask is None else int(mask.sum())
     mean, var = mean.cpu().double(), var.cpu().double()
     return torch.stack([mean, var, torch.full_like(mean, count / copies)])
@@ -63,7 +65,7 @@ def _moments(x: Any, axis: Any, mask: Tensor | None) -> Tensor:
 
 def _communicates_by_itself(layer: nn.Module) -> bool:
     """PyTorch's SyncBatchNorm calls `batch_norm` only in eval mode, so it is measured in that."""
-    return isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, WithOptions)
+    return isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, BatchNorm)
 
 
 class Measurement(torch.overrides.TorchFunctionMode):
@@ -80,9 +82,9 @@ class Measurement(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        call = stock.recognize(func, args, kwargs)
+        call = recognize(func, args, kwargs)
         if call is not None and call.running_mean is not None:
-            request = call.as_request()
+            request = build_request(PYTORCH, call)
             if self._measured_in(request) is not None:
                 return self.normalize(request)
         result = func(*args, **kwargs)
@@ -126,10 +128,10 @@ class Measurement(torch.overrides.TorchFunctionMode):
 
     def normalize(self, request: Request) -> Tensor:
         """Measure the request's input, and normalize it by the statistics of the plain batch."""
-        channels, peers = self._measured_in(request), request.peers
+        channels, peers = self._measured_in(request), request.group
         if channels is not None:
             layer = self.layers[channels.layer]
-            peers = sync.peers(layer.process_group) if _communicates_by_itself(layer) else peers
+            peers = spanning(layer.process_group) if _communicates_by_itself(layer) else peers
             options = request.options
             plain = options._replace(batch_options=batching.of(request.mask))
             request = request._replace(
@@ -142,7 +144,7 @@ class Measurement(torch.overrides.TorchFunctionMode):
         token = routes.measurement.set(None)
         try:
             y = routes.normalize(
-                request._replace(peers=peers if self.synchronizes else None, key=None)
+                request._replace(group=peers if self.synchronizes else None, signature=None)
             )
         finally:
             routes.measurement.reset(token)
@@ -192,7 +194,7 @@ def _own_moments(name: str, layer: Any, args: Any, old: Tensor) -> Tensor:
 def _is_measured(module: nn.Module) -> bool:
     if not (isinstance(module, internals.BatchNormBase) and module.training):
         return False
-    is_frozen = isinstance(module, KeepsFrozenStatistics) and module._bnorm_is_frozen()
+    is_frozen = options_of(module).frozen
     has_statistics = module.running_mean is not None and module.running_var is not None
     return module.track_running_stats and has_statistics and not is_frozen
 

@@ -7,7 +7,7 @@ from torch import nn
 from bnorm.definition import activations, conventions
 from bnorm.errors import BadTypeError, BadValueError
 from bnorm.layer import BatchNorm
-from bnorm.torch.layers import reverted
+from bnorm.torch.layers import modules
 
 _BY_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
@@ -67,7 +67,7 @@ def from_layer(layer: BatchNorm, rank: int) -> nn.Module:
         getattr(norm, "num_batches_tracked").fill_(layer.num_batches_tracked)  # noqa: B009
 
     kept = {"frozen": layer.use_global_stats, "ghost": layer.ghost, "renorm": layer.renorm}
-    reverted.give_options(norm, {name: value for name, value in kept.items() if value})
+    modules.keep_options(norm, {name: value for name, value in kept.items() if value})
 
     parts: list[nn.Module] = [norm]
     if len(shape) > 1:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from bnorm.torch import internals, randomness
+from bnorm.torch import internals
 from bnorm.torch.fusion import aliases, records
-from bnorm.torch.layers.options import WithOptions
-from bnorm.torch.layers.takeover import is_layer
+from bnorm.torch.layers.modules import BatchNorm
+from bnorm.torch.layers.patched import Patched
+from bnorm.torch.layers.swap import is_layer
 
 
 class Outcome(NamedTuple):
@@ -30,9 +31,7 @@ class _Tracer(fx.Tracer):
 
     def is_leaf_module(self, module: nn.Module, path: str) -> bool:
         if is_layer(module):
-            return isinstance(module, WithOptions) or not isinstance(
-                module, internals.BatchNormBase
-            )
+            return isinstance(module, BatchNorm) or not isinstance(module, internals.BatchNormBase)
         if any(map(is_layer, module.modules())):
             return False
         # One with no parameters may be an activation, whose function is what counts.
@@ -115,14 +114,14 @@ def predict(model: nn.Module) -> dict[str, Outcome]:
         contextlib.suppress(Exception),  # a model that cannot be copied gets no prediction
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
-        randomness.preserved(),
+        internals.same_random_state(),
     ):
         stand_in = copy.deepcopy(model, {id(each): each for each in model.parameters()})
         for module in stand_in.modules():
             internals.remove_forward_hooks(module)
             if isinstance(module, internals.BatchNormBase):  # The trace knows no shapes.
                 internals.accept_any_rank(module)
-                vars(module).pop("_bnorm_group", None)
-                vars(module).pop("_bnorm_given", None)
+            if isinstance(module, Patched):  # Its own forward is traced, whatever its options.
+                vars(module).pop("_bnorm_options", None)
         _visit(stand_in, "", found)
     return found

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from bnorm.definition import conventions, running
 from bnorm.errors import BadValueError, Error
 from bnorm.torch import internals
-from bnorm.torch.layers import takeover
-from bnorm.torch.layers.common import modules_of
-from bnorm.torch.layers.options import WithOptions
-from bnorm.torch.ops import sync
+from bnorm.torch.layers.base import modules_of, options_of, synchronizes
+from bnorm.torch.request import spanning
 from bnorm.torch.tools import feeding, measuring
 
 Value = TypeVar("Value")
@@ -27,20 +25,16 @@ def _from_all(mine: Value) -> list[Value]:
 
 
 def _communicates(module: nn.Module) -> bool:
-    return takeover.synchronizes(module) or internals.is_sharded(module)
+    return synchronizes(module) or internals.is_sharded(module)
 
 
 def _in_step(model: nn.Module, batches: Iterable[Any]) -> Generator[tuple[Any, bool], None, None]:
     """Yield each batch, and whether every process has one, so that the layers may communicate."""
-    together = sync.spans_processes(None) and any(map(_communicates, model.modules()))
+    together = bool(spanning(None)) and any(map(_communicates, model.modules()))
     try:
         for batch in batches:
             together = together and all(_from_all(True))
-            if (
-                not together
-                and sync.spans_processes(None)
-                and any(map(internals.is_sharded, model.modules()))
-            ):
+            if not together and spanning(None) and any(map(internals.is_sharded, model.modules())):
                 raise BadValueError("under FSDP every process needs the same number of batches")
             yield batch, together
     finally:
@@ -64,7 +58,7 @@ def _measure(model: nn.Module, batches: Iterable[Any], call: feeding.Call) -> di
 
 def _everywhere(measure: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
     """A process that fails takes part too, so that the others do not wait for it."""
-    if not sync.spans_processes(None):
+    if not spanning(None):
         return [measure()]
     mine: dict[str, Any] | None = None
     try:
@@ -79,7 +73,7 @@ def _everywhere(measure: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
 def _new_values(name: str, layer: Any, seen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each buffer with its new values. A channel that saw nothing keeps its own."""
     mean, var, counts = seen
-    rule = conventions.named(layer.convention if isinstance(layer, WithOptions) else "torch")
+    rule = conventions.named(options_of(layer).convention)
     corrections = [running.correction(rule, round(count)) for count in counts.tolist()]
     for buffer, values in (
         (layer.running_mean, mean),

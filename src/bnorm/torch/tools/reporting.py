@@ -6,12 +6,9 @@ from torch import nn
 
 from bnorm.definition import activations
 from bnorm.host.text import as_text
-from bnorm.torch.layers import takeover
-from bnorm.torch.layers.base import OURS, Base
-from bnorm.torch.layers.classes import class_of
-from bnorm.torch.layers.common import Ours, modules_of
-from bnorm.torch.layers.reverted import Reverted
-from bnorm.torch.ops import leaving
+from bnorm.torch.layers import swap
+from bnorm.torch.layers.base import Layer, is_converted, modules_of, options_of
+from bnorm.torch.routes import fallback
 from bnorm.torch.tools import prediction
 from bnorm.torch.tools.prediction import Outcome
 
@@ -54,32 +51,32 @@ class Report(list[Entry]):
 def _why_not_converted(module: nn.Module) -> str:
     if reason := vars(module).get("_bnorm_not_folded"):
         return f"it was not folded, as {reason}"
-    if isinstance(module, Reverted) or class_of(module) in OURS:
-        return takeover.obstacle(module) or "convert has not been called"
+    if not swap.needs_patching(module):
+        return swap.obstacle(module) or "convert has not been called"
     taken_by_fuse = f"{type(module).__name__} is a subclass or a frozen layer, which fuse takes"
-    return takeover.obstacle(module) or taken_by_fuse
+    return swap.obstacle(module) or taken_by_fuse
 
 
 def _recorded(layer: nn.Module) -> Outcome | None:
     """Return what the layer's last call with gradients did, if it has had one since `fuse`."""
-    record = layer._bnorm_record if isinstance(layer, Ours) else None
+    record = layer._bnorm_record if isinstance(layer, Layer) else None
     if record is None or not (record["fused"] or record["reason"]):
         return None
     return Outcome(fused=record["fused"]) if record["fused"] else Outcome(reason=record["reason"])
 
 
 def _outcome(layer: nn.Module, predicted: Outcome | None) -> Outcome:
-    if not isinstance(layer, Ours):
+    if not is_converted(layer):
         return Outcome(reason=_why_not_converted(layer))
     if recorded := _recorded(layer):
         return recorded
-    if isinstance(layer, Base) and (own := activations.parse(layer.activation)):
+    if own := activations.parse(options_of(layer).activation):
         return Outcome(fused=own.name)
     if layer._bnorm_record is None:
         return Outcome(reason="fuse has not been called since it joined the model")
     tensor = next(layer.buffers(), next(layer.parameters(), None))
-    if tensor is not None and leaving.is_on_a_gpu(tensor) and leaving.leaves_every_gpu_call():
-        return Outcome(reason=leaving.ON_A_GPU)
+    if tensor is not None and fallback.is_on_a_gpu(tensor) and fallback.leaves_every_gpu_call():
+        return Outcome(reason=fallback.ON_A_GPU)
     return predicted or _NOT_CALLED
 
 
@@ -100,8 +97,8 @@ def report(model: nn.Module) -> Report:
         bnorm.Error: If `model` is not a module.
     """
     modules = modules_of(model)
-    layers = {name: each for name, each in model.named_modules() if takeover.is_layer(each)}
-    fused = [each for each in layers.values() if isinstance(each, Ours) and each._bnorm_record]
+    layers = {name: each for name, each in model.named_modules() if swap.is_layer(each)}
+    fused = [each for each in layers.values() if isinstance(each, Layer) and each._bnorm_record]
     entries = Report()
     entries.folded = tuple(name for each in modules for name in vars(each).get("_bnorm_folded", ()))
     entries._was_folded = bool(entries.folded) or any(
@@ -110,5 +107,5 @@ def report(model: nn.Module) -> Report:
     entries._is_prediction = bool(fused) and not any(map(_recorded, fused))
     predicted = prediction.predict(model) if entries._is_prediction else {}
     for name, layer in layers.items():
-        entries.append(Entry(name, isinstance(layer, Ours), *_outcome(layer, predicted.get(name))))
+        entries.append(Entry(name, is_converted(layer), *_outcome(layer, predicted.get(name))))
     return entries

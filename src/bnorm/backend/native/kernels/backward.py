@@ -9,10 +9,18 @@ computed again with forward's own operations, so the two agree on which side of 
 
 from bnorm.backend.native.job import LANES, MAP, Spec
 from bnorm.backend.native.kernels.activations import formula
-from bnorm.backend.native.kernels.channels import read, statistic, write
-from bnorm.backend.native.kernels.forward import TINY
+from bnorm.backend.native.kernels.channels import read, set_statistic, statistic, write
+from bnorm.backend.native.kernels.forward import TINY, moments
 from bnorm.backend.native.kernels.loops import Recipe
-from bnorm.backend.native.kernels.memory import doubles, load, prefetch, present, rounded, zeros
+from bnorm.backend.native.kernels.memory import (
+    as_stored,
+    doubles,
+    load,
+    prefetch,
+    present,
+    rounded,
+    zeros,
+)
 from bnorm.backend.native.kernels.pipeline import inline
 from bnorm.backend.native.kernels.sweeps import GENERAL, put
 from bnorm.backend.native.kernels.tiles import Tensors, selector
@@ -23,6 +31,7 @@ from bnorm.backend.native.kernels.vectors import (
     Vec,
     finite,
     fma,
+    if_below,
     like,
     magnitude,
     sqrt,
@@ -55,9 +64,28 @@ def doubts(job: Job, c: int, n: int, dbias: Vec, product: Vec) -> Lanes:
 
 
 @inline
-def settle(job: Job, table: Pointer, c: int, n: int, dbias: Vec, product: Vec) -> Vec:
+def _refine(job: Job, c: int, n: int, pivot: Vec, total: Vec, squares: Vec) -> None:
+    """As `statistics.refine`, from the sums of x - pivot and of its square."""
+    offset, var = moments(job, total, squares)
+    mean, invstd = pivot + offset, 1 / sqrt(if_below(0, var, var, 0) + job.eps)
+    saved_mean, saved_invstd = statistic(job, MEAN, c, n), statistic(job, INVSTD, c, n)
+    lost = magnitude(mean - saved_mean)
+    is_rounded = lost <= job.slack * magnitude(mean)
+    set_statistic(job, MEAN, c, n, where(is_rounded, mean, saved_mean))
+    slack = job.slack + where(is_rounded, lost * invstd * lost * invstd, 0)
+    is_rounded = magnitude(invstd - saved_invstd) <= slack * invstd
+    set_statistic(job, INVSTD, c, n, where(is_rounded, invstd, saved_invstd))
+
+
+@inline
+def settle(
+    job: Job, table: Pointer, c: int, n: int, dbias: Vec, product: Vec, total: Vec, squares: Vec
+) -> Vec:
     """Write the parameters' gradients, and return the sum of g * xhat."""
-    centred = product - (statistic(job, MEAN, c, n) - pivots(job, table, c, n)) * dbias
+    pivot = pivots(job, table, c, n)
+    if job.slack:
+        _refine(job, c, n, pivot, total, squares)
+    centred = product - (statistic(job, MEAN, c, n) - pivot) * dbias
     dweight = found = centred * statistic(job, INVSTD, c, n)
     if job.add_weight:
         dweight += read(job.weight, job.weight_format, c, n, 0.0)
@@ -85,6 +113,7 @@ def coefficients(job: Job, c: int, n: int, start: Vec, totals: Pointer) -> tuple
 def recipe(spec: Spec) -> Recipe:
     activate = formula(spec.activation, spec.dtype)
     has_residual, gated, only = spec.residual, spec.gated, selector(spec.masked)
+    rounds_z = spec.rounds_z
 
     @inline
     def fetch(t: Tensors, i: int) -> None:
@@ -101,6 +130,8 @@ def recipe(spec: Spec) -> Recipe:
             z = load(t.residual, i, n)
         elif has_residual:
             z += load(t.residual, i, n)
+        if rounds_z:
+            z = as_stored(t.x, z)
         return only(t, i, activate(z, load(t.dy, i, n), t.parameter)[1])
 
     @inline

@@ -82,7 +82,7 @@ def guess_mean(job: Job, c: int, n: int) -> Vec:
 
 
 @inline
-def _moments(job: Job, total: Vec, squares: Vec) -> tuple[Vec, Vec]:
+def moments(job: Job, total: Vec, squares: Vec) -> tuple[Vec, Vec]:
     """Return the mean's distance from the pivot, and the variance."""
     offset = total / job.values
     return offset, squares / job.values - offset * offset
@@ -90,7 +90,7 @@ def _moments(job: Job, total: Vec, squares: Vec) -> tuple[Vec, Vec]:
 
 @inline
 def doubts(job: Job, total: Vec, squares: Vec) -> Lanes:
-    offset, var = _moments(job, total, squares)
+    offset, var = moments(job, total, squares)
     is_constant = (offset == 0) & (var == 0) & (like(TINY, var) < job.eps)
     is_sound = (like(TINY, var) < var) & finite(var) & (offset * offset <= _MOST_CANCELLATION * var)
     return ~(is_constant | is_sound)
@@ -134,7 +134,7 @@ def _record(job: Job, c: int, n: int, mean: Vec, var: Vec) -> None:
 
 @inline
 def settle(job: Job, table: Pointer, c: int, n: int, total: Vec, squares: Vec) -> None:
-    offset, var = _moments(job, total, squares)
+    offset, var = moments(job, total, squares)
     # A variance beyond float64 would give invstd 0, and so a plausible but wrong y.
     var = where(finite(var), if_below(0, var, var, 0), math.nan)
     _record(job, c, n, rounded(table, statistic(job, MEAN, c, n)) + offset, var)

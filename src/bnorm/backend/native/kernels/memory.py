@@ -140,6 +140,16 @@ def _narrow(builder: ir.IRBuilder, stored: Any, value: ir.Value) -> ir.Value:
     return halves.narrow(builder, stored.name, value) if isinstance(stored, Half) else value
 
 
+@intrinsic
+def as_stored(typing: Any, pointer: Pointer, value: Vec) -> Intrinsic:
+    """The vector as `load` would give it, after `store` through this pointer."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return _widen(builder, pointer.dtype, _narrow(builder, pointer.dtype, args[1]))
+
+    return value(pointer, value), lower
+
+
 def _masked(action: str, kind: ir.VectorType) -> str:
     return f"llvm.masked.{action}.v{LANES}{kind.element.intrinsic_name}.p0"
 

@@ -32,12 +32,15 @@ def _upstream(
     parameter: tl.tensor,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    ROUNDS_Z: tl.constexpr,
 ) -> tl.tensor:
     """g, the gradient at the activation's input."""
     if GATED:
         z = load(residual, index, mask)
     else:
         z = before_activation(x, affine, residual, index, mask)
+    if ROUNDS_Z:
+        z = z.to(dy.dtype.element_ty).to(tl.float32)
     _, g = ACTIVATION(z, load(dy, index, mask), parameter)
     return g
 
@@ -57,6 +60,7 @@ def _sums(
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    ROUNDS_Z: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:
     """Return the sums of g and of g * xhat, times `SCALE`."""
@@ -69,7 +73,9 @@ def _sums(
     while tiles > 0:
         index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         values = load(x, index, mask)
-        g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
+        g = _upstream(
+            values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED, ROUNDS_Z
+        )
         if truth is not None:
             g = tl.where(counts, g, 0.0)
         if kept_g is not None:
@@ -108,6 +114,7 @@ def gradient_sums(
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    ROUNDS_Z: tl.constexpr,
 ) -> None:
     """The sums of g and g * xhat."""
     ghost, split, channel, tiles, place, column, steps, bounds = begin(
@@ -119,7 +126,7 @@ def gradient_sums(
     # fmt: off
     first, second = _sums(
         (x, dy), residual, kept_g, truth, per_channel, path, parameter,
-        PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, 1,
+        PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, ROUNDS_Z, 1,
     )
     of_g, of_product = first.to(tl.float64), second.to(tl.float64)
     is_sound = (first - first == 0) & (second - second == 0)
@@ -127,7 +134,7 @@ def gradient_sums(
         if kept_g is None:
             first, second = _sums(
                 (x, dy), residual, None, truth, per_channel, path, parameter,
-                PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, _DOWN,
+                PLANAR, VEC, ROWS, COLUMNS, ACTIVATION, GATED, ROUNDS_Z, _DOWN,
             )
         else:  # It may have taken the place of dy.
             tl.debug_barrier()
@@ -191,6 +198,7 @@ def input_gradient(
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    ROUNDS_Z: tl.constexpr,
     CENTRED: tl.constexpr,
     ADD_X: tl.constexpr,
     ADD_RESIDUAL: tl.constexpr,
@@ -232,7 +240,9 @@ def input_gradient(
     while tiles > 0:
         index, mask, counts = locate(place, bounds, truth, PLANAR, VEC)
         values = load(x, index, mask)
-        g = _upstream(values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED)
+        g = _upstream(
+            values, dy, affine, residual, index, mask, parameter, ACTIVATION, GATED, ROUNDS_Z
+        )
         if truth is not None:
             g = tl.where(counts, g, 0.0)
         if dresidual is not None:

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from bnorm.checkpoints import health
 from bnorm.errors import BadValueError
 from bnorm.layer import BatchNorm
-from bnorm.torch import internals, randomness
-from bnorm.torch.layers import takeover
-from bnorm.torch.layers.common import modules_of
-from bnorm.torch.layers.options import WithOptions
-from bnorm.torch.ops.request import number
+from bnorm.torch import internals
+from bnorm.torch.layers import swap
+from bnorm.torch.layers.base import modules_of, options_of
+from bnorm.torch.request import number
 from bnorm.torch.tools import comparison, feeding, measuring
 from bnorm.torch.tools.diagnosis import causes
 from bnorm.torch.tools.diagnosis.observing import Observation
@@ -59,7 +58,7 @@ def _observed(model: nn.Module, batch: Any, call: feeding.Call, by: Observation)
         for module in model.modules() if by.with_dropout else ():
             # Dropout, stochastic depth and added noise are modules that hold nothing.
             parts = (*module.children(), *module.parameters(False), *module.buffers(False))
-            module.training |= not parts and not takeover.is_layer(module)
+            module.training |= not parts and not swap.is_layer(module)
         by.begin_forward()
         with by:
             return _outputs(model, batch, call)
@@ -85,9 +84,9 @@ def _stored(layer: Any) -> BatchNorm | None:
         tensor = tensor.full_tensor() if measuring.is_distributed(tensor) else tensor
         return None if tensor is None else tensor.detach().cpu().double().numpy().copy()
 
-    is_ours = isinstance(layer, WithOptions)
-    stored = BatchNorm(len(layer.running_mean), layer.convention if is_ours else "torch")
-    stored.eps, stored.fix_gamma = number(getattr(layer, "eps", 1e-5)), is_ours and layer.fix_gamma
+    options = options_of(layer)
+    stored = BatchNorm(len(layer.running_mean), options.convention)
+    stored.eps, stored.fix_gamma = number(getattr(layer, "eps", 1e-5)), options.fix_gamma
     stored.momentum = number(getattr(layer, "momentum", None))
     counter = getattr(layer, "num_batches_tracked", None)
     stored.num_batches_tracked = 0 if counter is None else int(counter)
@@ -167,7 +166,7 @@ def diagnose(
     modules_of(model)
     feeding.check(batches)
     inner, call = feeding.unwrapped(model), call or feeding.usual_call
-    layers = {name: each for name, each in inner.named_modules() if takeover.is_layer(each)}
+    layers = {name: each for name, each in inner.named_modules() if swap.is_layer(each)}
     if not layers:
         raise BadValueError("the model has no BatchNorm module, so there is nothing to diagnose")
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
@@ -175,7 +174,7 @@ def diagnose(
 
     sums, count = torch.zeros(2, dtype=torch.float64, device="cpu"), 0
     with (
-        randomness.preserved(),
+        internals.same_random_state(),
         _attributes_preserved(inner),
         feeding.progress("Diagnosing", batches) as advance,
     ):

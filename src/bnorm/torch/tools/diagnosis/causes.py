@@ -8,8 +8,8 @@ from torch import Tensor
 
 from bnorm.checkpoints import health
 from bnorm.layer import BatchNorm
-from bnorm.torch.layers import takeover
-from bnorm.torch.ops import sync
+from bnorm.torch.layers.base import synchronizes
+from bnorm.torch.request import spanning
 from bnorm.torch.tools.diagnosis.observing import Seen
 
 # The median channel may be this far away: its mean in deviations, and its variance as a ratio.
@@ -149,7 +149,7 @@ def cause(
 ) -> tuple[str, str] | None:
     """Return the kind of the first cause that applies, and what was seen of it."""
     values, distance = values_in_a_call(seen), from_stored(seen, stored)
-    is_synchronized = takeover.synchronizes(layer) and sync.spans_processes(None)
+    is_synchronized = synchronizes(layer) and spanning(None)
     follows_its_batch = not (is_synchronized or getattr(layer, "renorm", None))
     if values < _FEWEST_VALUES and follows_its_batch:
         return "small_batch", f"a batch gives it only {values:.2g} values for each channel"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bnorm.definition.conventions import CONVENTIONS
 from bnorm.torch.fusion import aliases
-from bnorm.torch.ops.request import Request
+from bnorm.torch.request import Request
 from bnorm.torch.tools import measuring
 from bnorm.torch.tools.measuring import Channels
 

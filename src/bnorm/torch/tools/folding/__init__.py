@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from bnorm.definition import activations
 from bnorm.errors import BadValueError, Error, UnsupportedError
 from bnorm.torch import internals
-from bnorm.torch.layers import takeover
-from bnorm.torch.layers.base import Base
-from bnorm.torch.layers.common import Ours, modules_of
-from bnorm.torch.layers.options import WithOptions
+from bnorm.torch.layers import swap
+from bnorm.torch.layers.base import Layer, modules_of, options_of
+from bnorm.torch.layers.modules import BatchNorm
+from bnorm.torch.layers.patched import Patched
+from bnorm.torch.options import PYTORCH
 from bnorm.torch.tools import comparison, measuring, porting
 from bnorm.torch.tools.folding import merging
 from bnorm.torch.tools.folding.pairs import Pairing
@@ -50,7 +51,7 @@ def _undone_on_error(modules: list[nn.Module]) -> Iterator[None]:
 
 def _what_is_left(norm: nn.Module, children: list[nn.Module]) -> nn.Module:
     left = [child for child in children if type(child) is not nn.Identity]
-    if isinstance(norm, WithOptions) and (activation := activations.parse(norm.activation)):
+    if activation := activations.parse(options_of(norm).activation):
         left.append(porting.as_module(activation))
     if len(left) == 1:
         return left[0].eval()
@@ -109,7 +110,7 @@ def _require_foldable(modules: list[nn.Module]) -> None:
 def _fold_pairs(watch: Watch) -> dict[nn.Module, merging.Forward]:
     """Fold what can be folded, and return how each changed layer computed its pair before."""
     pairing, modules = Pairing(watch), dict(watch.model.named_modules())
-    pairs = {name: pairing.pair(each) for name, each in modules.items() if takeover.is_layer(each)}
+    pairs = {name: pairing.pair(each) for name, each in modules.items() if swap.is_layer(each)}
     left, unfolded = {}, dict[nn.Module, merging.Forward]()
     for name, pair in pairs.items():
         norm = modules[name]
@@ -155,14 +156,14 @@ def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
     with_options: dict[nn.Module, _Snapshot] = {
         module: _Snapshot.of(module)
         for module in modules
-        if isinstance(module, Ours) and not module._bnorm_can_revert()
+        if isinstance(module, Patched) and module._bnorm_options is not PYTORCH
     }
     with _undone_on_error(modules), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for module in modules:
-            if isinstance(module, Base):
+            if isinstance(module, BatchNorm):
                 vars(module).pop("_bnorm_record", None)
-            elif isinstance(module, Ours):
-                module._bnorm_revert()
+            elif isinstance(module, Patched):
+                module._bnorm_become(module._bnorm_original)
         want = (watch := Watch(model)).run(call)
         if not want:
             raise BadValueError("the model returned no tensor, so folding cannot be checked")
@@ -179,6 +180,6 @@ def fold(model: nn.Module, *inputs: Any, **keywords: Any) -> nn.Module:
         if module in with_options:
             module.__class__, state = with_options[module]
             vars(module).update(state | vars(module), _bnorm_record=None)
-        elif isinstance(module, Ours):
+        elif isinstance(module, Layer):
             module._bnorm_revert()
     return model

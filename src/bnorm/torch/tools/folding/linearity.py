@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bnorm.torch import internals, randomness
+from bnorm.torch import internals
 from bnorm.torch.tools import measuring
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -98,7 +98,7 @@ def find(layer: Any, shape: tuple[int, ...], axis: int) -> Linearity | None:
     if type(layer).__call__ is not nn.Module.__call__:
         return None
     guesses = [_of_stock(layer)] if isinstance(layer, _STOCK) else [Linearity(0), Linearity(1)]
-    with randomness.preserved(), torch.autocast(layer.weight.device.type, enabled=False):
+    with internals.same_random_state(), torch.autocast(layer.weight.device.type, enabled=False):
         for guess in guesses:
             try:
                 if found := _try(layer, guess, shape, axis):

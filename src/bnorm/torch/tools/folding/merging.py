@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bnorm.torch import internals
-from bnorm.torch.layers.options import WithOptions
+from bnorm.torch.layers.base import options_of
+from bnorm.torch.layers.modules import BatchNorm
 from bnorm.torch.tools.folding import linearity
 from bnorm.torch.tools.folding.pairs import Pair
 
@@ -34,7 +35,7 @@ def merged(norm: Any, pair: Pair) -> tuple[nn.Parameter, nn.Parameter] | str:
     """Return the new weight and bias, or the reason why these values cannot be folded."""
     layer, old = pair.layer, pair.layer.weight
     old_bias = getattr(layer, "bias", None)
-    gamma = None if isinstance(norm, WithOptions) and norm.fix_gamma else norm.weight
+    gamma = None if options_of(norm).fix_gamma else norm.weight
     mean, scale = (
         _wide(norm.running_mean),
         _wide(gamma, 1.0) / (_wide(norm.running_var) + pair.eps).sqrt(),
@@ -71,8 +72,8 @@ def unfolded(norm: nn.Module, pair: Pair, so_far: Forward | None) -> Forward:
     )
     children = internals.children(norm)
     children.update(dict.fromkeys(children, nn.Identity()))
-    if isinstance(norm, WithOptions):
-        norm.activation = None
+    if isinstance(norm, BatchNorm):
+        norm._bnorm_assign({"activation": None})
 
     def normalize(x: Tensor) -> Tensor:
         return norm.forward(x.reshape(pair.shape)).reshape(x.shape)

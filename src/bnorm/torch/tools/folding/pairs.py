@@ -8,10 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from bnorm.torch import internals
-from bnorm.torch.layers import frozen, trial
-from bnorm.torch.layers.base import STOCK
-from bnorm.torch.layers.options import WithOptions
-from bnorm.torch.layers.reverted import REVERTED
+from bnorm.torch.layers import frozen_layers
+from bnorm.torch.layers.modules import STOCK, BatchNorm
 from bnorm.torch.tools.folding import linearity
 from bnorm.torch.tools.folding.linearity import Linearity
 from bnorm.torch.tools.folding.paths import Paths
@@ -68,11 +66,11 @@ class Pairing:
         """Return eps and the children that follow, if its forward is no more than that."""
         if "forward" in vars(norm):
             return None
-        if isinstance(norm, WithOptions):
-            return (norm.eps, []) if type(norm) in {*STOCK, *REVERTED.values()} else None
-        if frozen.looks_frozen(norm):
-            case = trial.Case(len(self._watch.given[norm].shape), torch.float32, False)
-            found = trial.find(norm, type(norm), case)
+        if isinstance(norm, BatchNorm):
+            return (norm.eps, []) if type(norm) in STOCK else None
+        if frozen_layers.looks_frozen(norm):
+            case = frozen_layers.Case(len(self._watch.given[norm].shape), torch.float32, False)
+            found = frozen_layers.find(norm, type(norm), case)
             return found and (found.eps, [getattr(norm, name) for name in found.children])
         first, *children = self._watch.steps[norm] or [None]
         is_formula = first is F.batch_norm and all(isinstance(c, nn.Module) for c in children)
@@ -109,7 +107,7 @@ class Pairing:
 
     def _with_layer_after(self, norm: Any, pair: Pair) -> Pair | str | None:
         layer, source = self._takers.get(norm, (None, None))
-        has_more = getattr(norm, "activation", None) if isinstance(norm, WithOptions) else None
+        has_more = getattr(norm, "activation", None) if isinstance(norm, BatchNorm) else None
         has_more = has_more or any(type(child) is not nn.Identity for child in pair.children)
         if (
             has_more

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from bnorm.torch import internals
 from bnorm.torch.fusion import aliases
-from bnorm.torch.layers import takeover
-from bnorm.torch.layers.options import WithOptions
+from bnorm.torch.layers import swap
+from bnorm.torch.layers.base import options_of
 from bnorm.torch.tools.folding import bytecode, linearity, reshapes
 from bnorm.torch.tools.folding.paths import Method, Site
 from bnorm.torch.tools.folding.reshapes import Channels
@@ -55,7 +55,7 @@ class Given(NamedTuple):
 
 
 def channel_axis(norm: nn.Module, rank: int) -> int:
-    return (norm.axis if isinstance(norm, WithOptions) else 1) % rank
+    return options_of(norm).axis % rank
 
 
 def _is_dense(value: object) -> bool:
@@ -143,7 +143,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         self._running.pop()
         if not _is_dense(result) or result.dim() == 0:
             return
-        if takeover.is_layer(module):
+        if swap.is_layer(module):
             axis = channel_axis(module, result.dim())
         elif (axis := linearity.feature_axis(module, result.dim())) < 0:
             return

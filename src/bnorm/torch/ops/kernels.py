@@ -11,18 +11,16 @@ from typing import Protocol
 import torch
 from torch import Tensor, is_grad_enabled
 
-from bnorm.call import run
-from bnorm.call.run import Context
-from bnorm.call.step import Step
+from bnorm.call.context import Context
+from bnorm.call.prepared import Arrays, Prepared, prepare
 from bnorm.definition import batching, statistics
 from bnorm.definition.operands import GradientMask, Inputs, Options
 from bnorm.definition.problem import GRADIENTS
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
 from bnorm.torch.internals import has_memory, in_compiled_autograd, is_intercepted
-from bnorm.torch.ops import composite, saving, sync
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.request import Request
+from bnorm.torch.ops import decomposition, saving, sync
+from bnorm.torch.request import Maybe, Request
 
 _NO_GRADIENTS = (None,) * 5
 
@@ -42,7 +40,7 @@ class AutogradContext(Protocol):
 class Node(AutogradContext, Protocol):
     """A BatchNorm in the graph."""
 
-    step: Step | sync.Joined  # It runs the backward.
+    prepared: Prepared | sync.SyncBackward  # It runs the backward.
     context: Context
     bias: Maybe  # Stock does not save the bias, so a change to it must not be an error.
     keeps_x: bool
@@ -59,7 +57,7 @@ def in_order_of(x: Tensor, result: Tensor) -> Tensor:
 
 
 @functools.cache
-def wanted(flags: tuple[bool, ...], gated: bool) -> GradientMask:
+def gradient_mask(flags: tuple[bool, ...], gated: bool) -> GradientMask:
     """`flags` says which of x, weight, bias and residual need a gradient."""
     needs = frozenset(name for name, flag in zip(GRADIENTS, flags, strict=False) if flag)
     return GradientMask(needs, gated=gated)
@@ -73,10 +71,10 @@ def kernels_can_take(dy: Tensor) -> bool:
 
 
 def differentiable(node: Node, x: Tensor, weight: Maybe) -> tuple[Inputs, Options]:
-    """Describe the node's forward again, for `composite` to go through."""
+    """Describe the node's forward again, for `decomposition` to go through."""
     call, stats = node.context.call, torch.as_tensor(node.context.stats)
     problem = call.problem
-    inputs = composite.as_in_forward(x, weight, node.bias, stats, problem.frozen)
+    inputs = decomposition.as_in_forward(x, weight, node.bias, stats, problem.frozen)
     renorm = stats[statistics.RENORM] if problem.renorm else None
     batch_options = batching.of(node.context.mask, problem.ghost, renorm)
     return inputs, Options(
@@ -89,22 +87,24 @@ def _gradients(node: Node, dy: Tensor) -> Sequence[Maybe]:
     flags, activation = node.needs_input_grad, node.context.call.problem.activation
     *_, needs_dresidual, _ = flags
     gated = other is not None and saving.gradient_from_y(activation)
-    if kernels_can_take(dy) or not node.step.is_local:
+    if kernels_can_take(dy) or not node.prepared.is_local:
         # Without an activation or a mask, the residual's gradient is dy itself.
         passes_on = needs_dresidual and activation is None and node.context.mask is None
-        asked = wanted(flags[:3] if passes_on else flags, gated)
+        asked = gradient_mask(flags[:3] if passes_on else flags, gated)
         try:
             # If x was not kept, no gradient that is asked for depends on it.
-            grads = node.step.backward(node.context, x if node.keeps_x else dy, dy, other, asked)
+            grads = node.prepared.backward(
+                node.context, x if node.keeps_x else dy, dy, other, asked
+            )
         except UnsupportedError:
-            if dy.is_cpu or not node.step.is_local:
+            if dy.is_cpu or not node.prepared.is_local:
                 raise
         else:
             return (*grads[:3], dy) if passes_on else grads
     x = x if x is not None and node.keeps_x else torch.zeros_like(dy)
     inputs, options = differentiable(node, x, weight)
     gate = other if gated else None
-    grads = composite.backward(dy, inputs._replace(residual=other), options, gate)
+    grads = decomposition.backward(dy, inputs._replace(residual=other), options, gate)
     return [grad if flag else None for grad, flag in zip(grads, flags, strict=False)]
 
 
@@ -116,9 +116,9 @@ class _Normalize(torch.autograd.Function):
         weight: Maybe,
         bias: Maybe,
         residual: Maybe,
-        done: tuple[Step | sync.Joined, Tensor, Context],
+        done: tuple[Prepared | sync.SyncBackward, Tensor, Context],
     ) -> Tensor:
-        ctx.step, y, ctx.context = done
+        ctx.prepared, y, ctx.context = done
         ctx.bias, ctx.materialize_grads = bias, False
         problem = ctx.context.call.problem
         if residual is None and not problem.frozen and weight is not None and weight.requires_grad:
@@ -143,23 +143,27 @@ _Nodes.held, _Nodes.keeps_x = (), True
 attach = internals.direct_apply(_Normalize)
 
 
-def forward(request: Request) -> Tensor:
-    """Run any call that the kernels can serve, and keep its step if the request has a key."""
-    inputs, options, running = request.inputs, request.options, request.running
-    x, needs_gradient = inputs.x, request.needs_gradient
-    step: Step | sync.Joined
-    if request.peers is not None:
-        y, context, step = sync.compute(request)
-    else:
-        plan = run.plan_forward(request.op, inputs, options)
-        if (plan.backend, plan.chosen_by) == ("cudnn", "default"):
-            # PyTorch's operator calls cuDNN too, in 3 launches a step where this takes 22 or more.
-            raise UnsupportedError("a module takes cuDNN only if it is preferred or tuned")
-        step = Step(plan, running, has_backward=needs_gradient)
-        y, context = step.compute(inputs, running, run.checked(plan, options.batch_options))
-        if request.key is not None and y.stride() == x.stride():
-            step.keep(request.key.arrays, request.key.conditions, inputs, running)
+def prepare_call(request: Request) -> tuple[Prepared, Arrays]:
+    prepared, arrays = prepare(request.op, request.inputs, request.options, request.running)
+    if (prepared.backend, prepared.chosen_by) == ("cudnn", "default"):
+        # PyTorch's operator calls cuDNN too, in 3 launches a step where this takes 22 or more.
+        raise UnsupportedError("a module takes cuDNN only if it is preferred or tuned")
+    return prepared, arrays
+
+
+def finish(
+    request: Request, prepared: Prepared | sync.SyncBackward, y: Tensor, context: Context
+) -> Tensor:
+    """Give a result the strides of x, and its place in the graph."""
+    x, weight, bias, _, _, residual = request.inputs
     y = in_order_of(x, y)
-    if not needs_gradient:
-        return y
-    return attach(x, inputs.weight, inputs.bias, inputs.residual, (step, y, context))
+    return (
+        attach(x, weight, bias, residual, (prepared, y, context)) if request.needs_gradient else y
+    )
+
+
+def forward(request: Request) -> Tensor:
+    prepared, arrays = prepare_call(request)
+    if request.op == "infer":
+        return in_order_of(request.inputs.x, prepared.infer(arrays))
+    return finish(request, prepared, *prepared.forward(arrays))

@@ -12,9 +12,40 @@ from torch import Tensor
 from bnorm.definition import activations, batching, statistics
 from bnorm.definition.activations import Spelled
 from bnorm.definition.operands import Grads, Inputs, Options
-from bnorm.torch.ops.groups import Groups, channel_sum
+from bnorm.torch.request import Maybe, widest
 
-Maybe = Tensor | None
+
+def channel_sum(values: Tensor) -> Tensor:
+    return values.unsqueeze(0).sum(tuple(range(values.dim())))
+
+
+class Groups:
+    """It knows which values share statistics. The tensors that it takes have channels last."""
+
+    def __init__(self, mask: Tensor | None = None, ghost: int | None = None) -> None:
+        self._mask, self._ghost = None if mask is None else mask.unsqueeze(-1), ghost
+
+    def only(self, values: Tensor) -> Tensor:
+        """Put 0 at the positions that do not count, whatever they hold, and in every derivative."""
+        return values if self._mask is None else torch.where(self._mask, values, 0)
+
+    def _total(self, values: Tensor) -> Tensor:
+        if self._ghost is None or not values.numel():
+            return channel_sum(values)
+        samples, channels = values.shape[0], values.shape[-1]
+        ghost = min(self._ghost, samples)
+        each = F.pad(values.reshape(samples, -1, channels).sum(1), (0, 0, 0, -samples % ghost))
+        spread = each.reshape(-1, ghost, channels).sum(1).repeat_interleave(ghost, 0)[:samples]
+        return spread.reshape(samples, *[1] * (values.dim() - 2), channels)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Return the mean of each value's group, in a shape that broadcasts against the values."""
+        counts = self._total(self.only(values.new_ones(*values.shape[:-1], 1)))
+        return self._total(self.only(values)) / counts.clamp(min=1)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean = self.mean(x)
+        return mean, self.mean((x - mean) ** 2)
 
 
 def finish(z: Tensor, residual: Maybe, spelled: Spelled) -> Tensor:
@@ -32,11 +63,6 @@ def adds_apart(x: Tensor, residual: Maybe) -> bool:
     A residual of another shape is left for the operator to refuse, since an add would broadcast it.
     """
     return isinstance(residual, Tensor) and residual.dtype != x.dtype and residual.shape == x.shape
-
-
-def widest(x: Tensor) -> torch.dtype:
-    """Apple's GPUs have no float64."""
-    return torch.float32 if x.is_mps else torch.float64
 
 
 def wide(x: Tensor) -> Tensor:
@@ -96,18 +122,23 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def as_in_forward(x: Tensor, weight: Maybe, bias: Maybe, stats: Tensor, frozen: bool) -> Inputs:
-    """Return the inputs that gave this block of statistics, in their places in the graph.
+    """Return the inputs that gave these statistics, in their places in the graph.
 
-    The weight is None if it needs no gradient, and the bias may have been changed since.
+    The weight is None if it needs no gradient. Both it and the bias may have been changed since.
     """
-    weight = stats[statistics.WEIGHT] if weight is None else weight
+    weight = stats[statistics.WEIGHT] + (0 if weight is None else weight - weight.detach())
     bias = stats[statistics.BIAS] + (0 if bias is None else bias - bias.detach())
     stored = (stats[statistics.MEAN], stats[statistics.VAR]) if frozen else (None, None)
     return Inputs(x, weight, bias, *stored)
 
 
-def backward(dy: Tensor, inputs: Inputs, options: Options, gate: Maybe) -> Grads:
-    """Return the gradients. The activation's is read from `gate` if there is one, or from x."""
+def backward(
+    dy: Tensor, inputs: Inputs, options: Options, gate: Maybe, means: Maybe = None
+) -> Grads:
+    """Return the gradients. The activation's is read from `gate` if there is one, or from x.
+
+    `means` has those of g and of g * xhat over all processes, whose moments `inputs` then has.
+    """
     axis, activation = options.axis, activations.parse(options.activation)
     assert isinstance(axis, int)
     groups, xhat, corrected, slope = _normalized(inputs, options)
@@ -120,6 +151,11 @@ def backward(dy: Tensor, inputs: Inputs, options: Options, gate: Maybe) -> Grads
             z = z + wide(inputs.residual).movedim(axis, -1)
         g = activation.gradient(groups.only(z), g, torch)
     dbias, dweight = channel_sum(g), channel_sum(groups.only(g * corrected))
-    centred = g if inputs.mean is not None else g - groups.mean(g) - xhat * groups.mean(g * xhat)
+    if means is not None:
+        centred = g - means[0] - xhat * means[1]
+    elif inputs.mean is None:
+        centred = g - groups.mean(g) - xhat * groups.mean(g * xhat)
+    else:
+        centred = g
     dx, dtype = groups.only(affine(centred * slope, inputs.weight, None)), inputs.x.dtype
     return Grads(dx.movedim(-1, axis).to(dtype), dweight, dbias, g.movedim(-1, axis).to(dtype))

@@ -13,16 +13,15 @@ from torch import Tensor
 
 from bnorm import settings
 from bnorm.arrays.torch_tensors import TORCH
-from bnorm.call import check, run, update
+from bnorm.call import check, prepared, update
 from bnorm.definition.operands import Inputs, RunningStats
 from bnorm.dispatch import health, tuning
 from bnorm.dispatch.store import Timing
 from bnorm.errors import UnsupportedError
 from bnorm.host.timing import interleaved_medians
 from bnorm.torch import internals
-from bnorm.torch.ops import eager, indirect
-from bnorm.torch.ops.composite import Maybe
-from bnorm.torch.ops.request import Request
+from bnorm.torch.ops import aten, kernels
+from bnorm.torch.request import Maybe, Request
 
 Value = TypeVar("Value")
 
@@ -51,11 +50,11 @@ def _timings(request: Request, backend: str, device: str) -> list[Timing]:
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
             )
         running = request.running and RunningStats._make(map(_copy, request.running))
-        copy = Request(Inputs._make(map(_copy, request.inputs)), request.options, running)
+        copy = request._replace(inputs=Inputs._make(map(_copy, request.inputs)), running=running)
         dy = torch.ones_like(copy.inputs.x) if has_backward else None
         sides = {
-            "pytorch": functools.partial(_step, indirect.by_stock, copy, dy),
-            backend: functools.partial(_step, eager.forward, copy, dy),
+            "pytorch": functools.partial(_step, aten.forward, copy, dy),
+            backend: functools.partial(_step, kernels.forward, copy, dy),
         }
         try:
             sides["pytorch"]()
@@ -67,19 +66,19 @@ def _timings(request: Request, backend: str, device: str) -> list[Timing]:
     return [Timing(name, "module", seconds) for name, seconds in medians.items()]
 
 
-def is_won_by_stock(request: Request) -> bool:
+def aten_is_faster(request: Request) -> bool:
     """Time the two sides when a problem is first seen, and answer from that ever after."""
     try:
-        plan = run.plan_forward(request.op, request.inputs, request.options)
+        known, _ = prepared.prepare(request.op, request.inputs, request.options)
     except UnsupportedError:
         return False
-    problem = plan.call.problem
-    if plan.backend not in update.GPU_BACKENDS or not tuning.is_tunable(problem):
+    problem = known.call.problem
+    if known.backend not in update.GPU_BACKENDS or not tuning.is_tunable(problem):
         return False
     if not (tuning.stored(problem, TORCH, of_module=True) or TORCH.is_capturing(problem.device)):
         try:
             with tuning.lock:
-                timings = _timings(request, plan.backend, problem.device)
+                timings = _timings(request, known.backend, problem.device)
         except Exception as error:
             if not health.is_out_of_memory(error):
                 raise
@@ -88,7 +87,7 @@ def is_won_by_stock(request: Request) -> bool:
     return tuning.why_stock(problem, TORCH) is not None
 
 
-def was_won_by_kernels(request: Request) -> bool:
+def kernels_were_faster(request: Request) -> bool:
     """Whether a stored tuning says so. This prepares no kernel."""
     if not tuning.has_module_timings():
         return False

@@ -1,29 +1,37 @@
-"""Try a frozen layer's own forward on a copy, to learn whether it is the formula and no more.
+"""Frozen layers, which multiply and add by hand: those of torchvision, transformers and detectron2.
 
-It is if it uses plain arithmetic alone, has no effect of its own, and gives the formula's values
-and gradient. The finding holds for as long as each attribute that the forward read is the same.
+One is known by its four buffers, and gets the kernels only where a probe of its own forward shows
+that it is the formula and no more. It is if it uses plain arithmetic alone, has no effect of its
+own, and gives the formula's values and gradient. The finding holds for as long as each attribute
+that the forward read is the same.
 """
 
 import functools
 import operator
 import random
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from bnorm.definition.operands import Inputs, Options
-from bnorm.dispatch import cache
-from bnorm.torch import internals, randomness
-from bnorm.torch.fusion import aliases
-from bnorm.torch.ops import composite
+from bnorm.torch import internals, routes
+from bnorm.torch.fusion import aliases, records, tensors
+from bnorm.torch.fusion.records import Record
+from bnorm.torch.ops import decomposition
+from bnorm.torch.options import OWN, PYTORCH
+from bnorm.torch.request import Arguments, Signature, build_request
 
 BUFFERS = ("weight", "bias", "running_mean", "running_var")
 
+_NOT_THE_FORMULA = "its forward does something other than the formula of a frozen BatchNorm"
+_NEEDS_ITS_OWN = "a transform, a tracer, a mode or its input needs its own forward"
+
+_values_in = operator.itemgetter(*BUFFERS)
 _USUAL_EPS = (1e-5, 1e-3, 0.0)
 _SIMPLE = (bool, int, float, str, type(None))
-# Anything else, such as a clamp or a branch on a value, could act on data that no trial shows.
+# Anything else, such as a clamp or a branch on a value, could act on data that no probe shows.
 _ARITHMETIC = {
     *("add", "sub", "rsub", "mul", "div", "truediv", "rtruediv", "rdiv", "neg", "addcmul"),
     *("pow", "sqrt", "rsqrt", "reciprocal", "batch_norm", "assert", "contiguous", "to", "type_as"),
@@ -46,13 +54,16 @@ class Finding(NamedTuple):
     children: tuple[str, ...]  # Those that the forward applies to the result, in order.
 
 
-class _Tried(NamedTuple):
+class _Probed(NamedTuple):
     settings_of: Callable[[nn.Module], object]  # It reads the attributes that the forward read.
     settings: object
     finding: Finding | None
 
 
-_tried = cache.Table[tuple[_Tried, ...]]()
+@functools.lru_cache(maxsize=1024)
+def _probes(*key: object) -> list[_Probed]:
+    """Return the list in which the probes of one class and case are kept."""
+    return []
 
 
 class _OnlyArithmetic(torch.overrides.TorchFunctionMode):
@@ -117,7 +128,7 @@ def _agree(got: Tensor, want: Tensor, x: Tensor) -> bool:
     return all(torch.allclose(a, b, rtol=1e-6, atol=1e-6) for a, b in pairs)
 
 
-def _try(layer: nn.Module, kind: type[nn.Module], case: Case, read: set[str]) -> Finding | None:
+def _probe(layer: nn.Module, kind: type[nn.Module], case: Case, read: set[str]) -> Finding | None:
     own = [internals.buffers(layer)[name] for name in BUFFERS]
     channels = len(own[0])
     shape = torch.Size((2, channels, *[3] * (case.rank - 2)))
@@ -128,7 +139,10 @@ def _try(layer: nn.Module, kind: type[nn.Module], case: Case, read: set[str]) ->
     typed = [vector.to(buffer.dtype) for vector, buffer in zip(vectors, own, strict=True)]
     in_its_types, _ = _run(layer, kind, Inputs(x.to(case.dtype), *typed), read)
     for eps in (getattr(layer, "eps", 1e-5), *_USUAL_EPS):
-        (want, _, _), called = composite.forward(Inputs(x, *vectors), Options(1, eps)), list[str]()
+        (want, _, _), called = (
+            decomposition.forward(Inputs(x, *vectors), Options(1, eps)),
+            list[str](),
+        )
         for name in children:
             want = _mark(called, name, want)
         if _agree(got, want, x):
@@ -136,30 +150,92 @@ def _try(layer: nn.Module, kind: type[nn.Module], case: Case, read: set[str]) ->
     return None
 
 
-def _try_anew(layer: nn.Module, kind: type[nn.Module], case: Case) -> _Tried:
+def _probe_anew(layer: nn.Module, kind: type[nn.Module], case: Case) -> _Probed:
     read: set[str] = set()
-    with internals.unobserved(), randomness.preserved():
+    with internals.unobserved(), internals.same_random_state():
         before = random.getstate()
         try:
-            finding = _try(layer, kind, case, read)
+            finding = _probe(layer, kind, case, read)
         except Exception:  # It is the layer's own code, on input that it may not expect.
             finding = None
         finding = finding if random.getstate() == before else None
     settings_of = operator.attrgetter("training", *sorted(read))
-    return _Tried(settings_of, settings_of(layer), finding)
+    return _Probed(settings_of, settings_of(layer), finding)
 
 
 def find(layer: nn.Module, kind: type[nn.Module], case: Case) -> Finding | None:
     """Return what the forward of `kind` computes for this layer, if that is the formula."""
     buffers = internals.buffers(layer)
     types = [buffers[name].dtype for name in BUFFERS]
-    key: Hashable = kind, kind.forward, case, *types, *internals.children(layer)
-    for tried in _tried.get(key, ()):
+    probes = _probes(cast(Hashable, kind), kind.forward, case, *types, *internals.children(layer))
+    for probed in probes:
         try:
-            if tried.settings_of(layer) == tried.settings:
-                return tried.finding
+            if probed.settings_of(layer) == probed.settings:
+                return probed.finding
         except (AttributeError, RuntimeError):  # One has gone, or has become a tensor.
             continue
-    tried = _try_anew(layer, kind, case)
-    _tried.keep(key, (tried, *_tried.get(key, ()))[:_MOST_SETTINGS])
-    return tried.finding
+    probed = _probe_anew(layer, kind, case)
+    probes[:] = [probed, *probes][:_MOST_SETTINGS]
+    return probed.finding
+
+
+def looks_frozen(module: nn.Module) -> bool:
+    if isinstance(module, internals.BatchNormBase) or internals.is_scripted(module):
+        return False
+    buffers = internals.buffers(module)
+    return all(buffers.get(name) is not None and buffers[name].dim() == 1 for name in BUFFERS)
+
+
+def obstacle(layer: nn.Module) -> str | None:
+    """Return the reason why a layer that looks frozen cannot be patched, if there is one."""
+    members = {**internals.parameters(layer), **internals.buffers(layer)}
+    if others := [name for name in members if name not in BUFFERS and members[name] is not None]:
+        return f"it has a parameter or a buffer of its own, {others[0]!r}"
+    cases = (Case(rank, torch.float32, needs_gradient=True) for rank in (4, 3, 5, 2))
+    return None if any(find(layer, type(layer), case) for case in cases) else _NOT_THE_FORMULA
+
+
+def _against_kernels(x: object, buffers: tuple[Tensor, ...]) -> str | None:
+    if internals.saved_tensor_hooks():  # Its own forward then saves the same on every call.
+        return records.HOOKED
+    if internals.is_intercepted() or internals.has_foreign_function_mode():
+        return _NEEDS_ITS_OWN
+    if type(x) is not Tensor or not x.is_floating_point() or routes.is_foreign(x):
+        return _NEEDS_ITS_OWN
+    channels = x.shape[1:2]
+    for buffer in buffers:
+        if type(buffer) is not Tensor or buffer.requires_grad or buffer.shape != channels:
+            return _NEEDS_ITS_OWN
+    return None
+
+
+def forward(layer: nn.Module, kind: type[nn.Module], x: object, record: Record | None) -> object:
+    """Return the layer's result, or None if its own forward must run."""
+    try:
+        weight, bias, mean, var = buffers = _values_in(internals.buffers(layer))
+    except KeyError:
+        return None
+    if record is None:
+        return None
+    tensors.note_use(x, "batch_norm")
+    needs_gradient = torch.is_grad_enabled() and getattr(x, "requires_grad", False)
+    reason, finding = _against_kernels(x, buffers), None
+    if reason is None:
+        assert isinstance(x, Tensor)
+        finding = find(layer, kind, Case(x.dim(), x.dtype, needs_gradient))
+    if finding is None:
+        if needs_gradient:
+            records.note_unfused(record, reason or _NOT_THE_FORMULA)
+        return None
+
+    assert isinstance(x, Tensor)
+    x = x if x.dtype is finding.dtype else x.to(finding.dtype)
+    arrays, options = (x, weight, bias, mean, var, None, None, None), (Finding, finding.eps)
+    if (y := routes.repeat(arrays, options, record)) is None:
+        # On a GPU it is left to PyTorch's operator, as one of PyTorch's own layers is.
+        given = Arguments(x, mean, var, weight, bias, eps=finding.eps)
+        request = build_request(OWN if x.is_cpu else PYTORCH, given)
+        y = routes.normalize(request._replace(signature=Signature(arrays, options)), record)
+    for name in finding.children:
+        y = internals.children(layer)[name](y)
+    return y
