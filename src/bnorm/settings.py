@@ -1,22 +1,25 @@
 """Every switch, read once from the environment and scoped by `config`."""
 
 import contextlib
+import ctypes
 import logging
 import numbers
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnorm.errors import BadTypeError, BadValueError
+from bnorm.host import process
 
 BACKENDS = ("native", "onednn", "triton", "cudnn", "sparse", "reference")
 OPERATIONS = ("forward", "backward", "infer")
 VARIABLES = (
     *("BNORM_PREFER", "BNORM_DISABLE", "BNORM_NUM_THREADS", "BNORM_AUTOTUNE", "BNORM_VERBOSE"),
     *("BNORM_HUGE_PAGES", "BNORM_REUSE_MB", "BNORM_CACHE_DIR", "BNORM_ONEDNN_LIBRARY"),
+    "BNORM_ENABLE",  # `_bnorm_autoload` reads it.
 )
 _ALIASES = {"mkldnn": "onednn", "mkl-dnn": "onednn"}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -147,6 +150,12 @@ class _Block:
 _innermost = ContextVar("bnorm.settings", default=_Block(AT_START, None))  # noqa: B039
 
 
+# The blocks that are open in any thread, and their count, for the front in machine code.
+_open: set[_Block] = set()
+open_blocks = ctypes.c_int64()
+_lock = process.Lock()
+
+
 def current() -> Settings:
     return _innermost.get().settings or _of_an_open_block()
 
@@ -225,12 +234,20 @@ def config(
     return changed(**changes)
 
 
+def _count(change: Callable[[_Block], None], block: _Block) -> None:
+    with _lock:
+        change(block)
+        open_blocks.value = len(_open)
+
+
 @contextlib.contextmanager
 def changed(**changes: Any) -> Iterator[None]:
     block = _Block(current()._replace(**changes), _innermost.get())
     token = _innermost.set(block)
     try:
+        _count(_open.add, block)
         yield
     finally:
         block.settings = None
+        _count(_open.discard, block)
         _innermost.reset(token)

@@ -289,13 +289,13 @@ def outcome(model, x, steps, ending, seed):
     return [each * 1 for each in outputs], result, gradients, dict(model.log), model.state_dict()
 
 
-def check(seed, dtype, counts):
+def check(seed, dtype, counts, change=bt.fuse):
     random = dice.Random(seed)
     torch.manual_seed(seed)
     mode = random.choice(["training"] * 4 + ["eval", "frozen", "no_grad"])
     stock = Program().to(dtype).train(mode == "training")
     stock.norms.requires_grad_(mode != "frozen")
-    fused, steps = bt.fuse(copy.deepcopy(stock), recompute=seed % 3 == 0), draw_steps(random)
+    fused, steps = change(copy.deepcopy(stock), recompute=seed % 3 == 0), draw_steps(random)
     for call in range(4):
         if call and random.random() < 0.5:
             steps[random.randrange(len(steps))] = draw_step(random)
@@ -322,7 +322,7 @@ def check(seed, dtype, counts):
         limit = 2e-3 if dtype == torch.float32 else 1e-7
         assert_close(got, want, rtol=limit, atol=limit)
         counts[ending.__name__] += 1
-        counts["fused"] += any(layer._bnorm_record["fused"] for layer in fused.norms)
+        counts["fused"] += change is bt.fuse and any(n._bnorm_record["fused"] for n in fused.norms)
 
 
 def check_all(seeds, dtype):

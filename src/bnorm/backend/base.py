@@ -1,7 +1,7 @@
 """What a back end is: it loads, says why it cannot serve a problem, and prepares a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from bnorm.arrays.base import ITEMSIZES, Array, Library
@@ -40,6 +40,16 @@ class Backward(Protocol):
         """Write, or add to, the gradients that are given."""
 
 
+class Launch(NamedTuple):
+    """A call as machine code can make it: `function(job)` on each of so many threads."""
+
+    function: int
+    fork: int  # the address of OpenMP's `GOMP_parallel`, or 0 for one thread
+    threads: int
+    scratch: int  # words of zeros that must follow the job
+    job: bytes  # It lacks only the addresses of the arrays, and the factor of an update.
+
+
 class Kernel(NamedTuple):
     """A prepared computation: immutable, and safe to run from many threads at once.
 
@@ -50,6 +60,7 @@ class Kernel(NamedTuple):
     takes the address of each of these that the problem has: the block of statistics, x, dy, y or
     dx, the weight and the bias or their gradients, mean and var. `with_update` returns one that
     also updates running statistics like those given, and takes their mean, var and counter last.
+    `published` describes either of the two for machine code.
     """
 
     forward: Forward
@@ -60,6 +71,7 @@ class Kernel(NamedTuple):
     with_batch_options: WithBatchOptions | None = None
     by_address: Callable[..., None] | None = None
     with_update: Callable[[RunningStats], Callable[..., None]] | None = None
+    published: Callable[[RunningStats | None], Launch | None] | None = None
 
 
 # A prepared update of dense running statistics. It takes the batch's statistics, the running ones
@@ -135,9 +147,6 @@ class Backend(ABC):
         That is for a back end whose kernels are each compiled by code that bnorm does not control.
         """
         return None
-
-    def compile_ahead(self, problems: Iterable[Problem]) -> None:  # noqa: B027
-        """Compile what such problems need at any shape, if doing so for all at once is quicker."""
 
     def prepare_update(
         self, problem: Problem, library: Library, running: RunningStats

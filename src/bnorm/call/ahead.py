@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 
 from bnorm import settings
 from bnorm.arrays import NUMPY
 from bnorm.backend import native
+from bnorm.backend.native import front as front
 from bnorm.definition.activations import TABLE, Activation, parse
 from bnorm.definition.problem import Problem
 from bnorm.dispatch import eligibility
@@ -31,7 +33,14 @@ def _step(forward: Problem) -> tuple[Problem, Problem]:
     return forward, forward.backward(None)
 
 
+def _behind_pytorch(dtype: str) -> tuple[Problem, Problem]:
+    """Return a step under `enable`, whose backward refines the statistics that PyTorch saved."""
+    forward, backward = _step(_forward(dtype))
+    return forward, backward._replace(saved_as=dtype)
+
+
 def _usual(dtype: str) -> Iterator[Problem]:
+    yield from _behind_pytorch(dtype)
     for activation in None, *map(parse, TABLE):
         yield from _step(_forward(dtype, activation))
     yield from (_fused(dtype, name) for name in TABLE)
@@ -44,10 +53,24 @@ def _usual(dtype: str) -> Iterator[Problem]:
 def usual(dtypes: Iterable[str]) -> None:
     """Compile all that a call of these types can need, but for masks and rarer adds."""
     problems = [problem for dtype in dtypes for problem in _usual(dtype)]
+    _require(problems)
+    native.BACKEND.compile_ahead(problems, with_front=sys.platform == "linux")
+
+
+def _require(problems: Iterable[Problem]) -> None:
     for problem in problems:
         if reasons := eligibility.unsupported_reasons("native", problem, NUMPY, strict=True):
-            raise UnsupportedError(f"the native kernels cannot be compiled: {'; '.join(reasons)}")
-    native.BACKEND.compile_ahead(problems)
+            raise UnsupportedError(f"the native kernels cannot be used: {'; '.join(reasons)}")
+
+
+def require_front(torch_version: str) -> None:
+    """Compile the front beside the kernels of its self-test, or raise the reason against it."""
+    if reason := front.why_unavailable(torch_version):
+        raise UnsupportedError(reason)
+    if switch := next((s for s in settings.AT_START.disable if s[:2] == ("native", None)), None):
+        raise UnsupportedError(f"the native kernels are switched off by {switch.source}")
+    _require(problems := _behind_pytorch("float32"))
+    native.BACKEND.compile_ahead(problems, with_front=True)
 
 
 @functools.lru_cache(maxsize=64)

@@ -64,7 +64,7 @@ class _Refusal(NamedTuple):
     message: str
 
 
-class _Bound:
+class Bound:
     """A checked call with its kernel, its copies and its allocators. It holds no array."""
 
     def __init__(self, call: Call, strict: str | None) -> None:
@@ -82,7 +82,7 @@ class _Bound:
         self._stats_at: Callable[[Array], int] = address if problem.device == "cpu" else self._at
 
 
-class PreparedBackward(_Bound):
+class PreparedBackward(Bound):
     def __init__(self, call: Call, strict: None) -> None:
         super().__init__(call, strict)
         self._is_written = [slot is not None for slot in call.outputs]
@@ -142,7 +142,7 @@ def backward(
     return grads
 
 
-class Prepared(_Bound):
+class Prepared(Bound):
     """A forward or an inference, with the running update that follows it."""
 
     backward = staticmethod(backward)

@@ -168,8 +168,11 @@ class Update:
         return launch(running) if launch and is_by_a_kernel else None
 
     def after_forward(self, stats: Array, running: RunningStats) -> None:
-        if self.with_forward or not self._is_due:
-            return
+        if self._is_due and not self.with_forward:
+            self.apply(stats, running)
+
+    def apply(self, stats: Array, running: RunningStats) -> None:
+        """Update from a batch's statistics. The momentum may be any."""
         library, count = self._library, self._count
         if self._has_mask:
             if library.whole(stats) is stats:  # They are on a device, and so is the count.

@@ -1,4 +1,4 @@
-"""BatchNorm for PyTorch: modules, and functions that put them into an existing model."""
+"""BatchNorm for PyTorch: kernels behind its own operator, modules, and tools for a whole model."""
 
 try:
     import torch  # noqa: F401
@@ -22,6 +22,7 @@ from bnorm.torch.layers.modules import (
     SyncBatchNorm3d,
 )
 from bnorm.torch.layers.patched import new_patched
+from bnorm.torch.override import disable, enable, is_enabled
 from bnorm.torch.tools.comparison import compare
 from bnorm.torch.tools.diagnosis import diagnose
 from bnorm.torch.tools.folding import fold
@@ -39,9 +40,12 @@ __all__ = [
     "configure",
     "convert",
     "diagnose",
+    "disable",
+    "enable",
     "fold",
     "from_layer",
     "fuse",
+    "is_enabled",
     "recalibrate",
     "report",
     "revert",

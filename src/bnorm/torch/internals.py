@@ -4,6 +4,7 @@ The only others are the methods that a layer overrides, and the fields in `ops.k
 """
 
 import contextlib
+import ctypes
 import functools
 import operator
 import random
@@ -201,8 +202,25 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 map_only = _pytree.tree_map_only
 leaves = _pytree.tree_leaves
 
-# It is the rule by which PyTorch's BatchNorm lays out its result, where that is in doubt.
-suggested_format = torch._prims_common.suggest_memory_format
+without_torch_function = torch._C.DisableTorchFunction
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def suggested_format(x: Tensor) -> torch.memory_format:
+    """Return what `suggest_memory_format` does in C++, whose port to Python imports SymPy.
+
+    That is channels-last if the strides rise in that order, and x does not look like a column.
+    """
+    if torch.compiler.is_compiling():
+        return torch._prims_common.suggest_memory_format(x)
+    if x.dim() not in _CHANNELS_LAST or not (least := x.stride(1)):
+        return torch.contiguous_format
+    for axis in 1, *range(x.dim() - 1, 1, -1), 0:
+        size, stride = x.shape[axis], x.stride(axis)
+        if size == 0 or stride < least or (axis == 0 and least == x.stride(1)):
+            return torch.contiguous_format
+        least = stride * size
+    return _CHANNELS_LAST[x.dim()]
 
 
 def result_format(x: Tensor) -> torch.memory_format:
@@ -379,6 +397,47 @@ def can_unpack(node: Node, name: str) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+# The dispatcher
+
+
+def c_interface() -> ctypes.CDLL:
+    """Return a library in which the functions of the stable C interface can be looked up."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def schema(name: str) -> str:
+    return str(getattr(torch.ops.aten, name).default._schema)
+
+
+def cpu_kernel(name: str) -> Callable[..., Any]:
+    """Return the kernel that an operator of ATen has now, which outlives an override."""
+    kernel = torch.library.get_kernel(getattr(torch.ops.aten, name).default, "CPU")
+    return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
+
+
+def lasting_library(kind: str, namespace: str) -> Any:
+    """A `torch.library.Library` would unregister at exit, while other threads may still compute."""
+    return torch._C._dispatch_library(kind, namespace, "", "bnorm", 0)
+
+
+def with_python_warnings(function: Callable[[], None]) -> None:
+    """Call it inside one of PyTorch's methods, which turns warnings from C++ into Python's."""
+    with below_everything():
+        torch.empty(1, device="cpu").apply_(lambda value: (function(), 0)[1])  # type: ignore[func-returns-value]
+
+
+@contextlib.contextmanager
+def below_everything() -> Iterator[None]:
+    """Run operators as a CPU kernel would, below autograd and every mode and transform."""
+    with (
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowAutograd(),
+        without_torch_function(),
+    ):
+        yield
 
 
 # Random numbers

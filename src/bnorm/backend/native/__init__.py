@@ -29,12 +29,12 @@ class Native(Backend):
 
         return launch.prepare(problem, library, variant)
 
-    def compile_ahead(self, problems: Iterable[Problem]) -> None:
-        from bnorm.backend.native import compiler, scheduling
+    def compile_ahead(self, problems: Iterable[Problem], with_front: bool = False) -> None:
+        """Compile what such problems need at any shape, side by side."""
+        from bnorm.backend.native import compiler, front, scheduling
 
-        compiler.load(
-            spec for problem in problems for spec in scheduling.specs_of(problem).values()
-        )
+        specs = [spec for problem in problems for spec in scheduling.specs_of(problem).values()]
+        compiler.load(specs + [front.SPEC] * with_front)
 
     def prepare_update(
         self, problem: Problem, library: Library, running: RunningStats

@@ -18,7 +18,7 @@ SOURCE = sources.digest(*PACKAGES)
 
 _STACK_TO_COMPILE = 1 << 20
 # Seconds on one Zen 4 core, of which only the ratios matter. A process must first start Numba.
-_SECONDS = {"core": 2.8, "sums": 1.2, "sweeps": 0.75, "copy": 0.5}
+_SECONDS = {"core": 2.8, "sums": 1.2, "sweeps": 0.75, "copy": 0.5, "front": 2.0}
 _SECONDS_TO_START = 1.5
 _MOST_PROCESSES = 8  # Each takes about 200 MB.
 

@@ -23,7 +23,6 @@ from bnorm.host import files
 _DIGEST = hashlib.sha256().digest_size
 
 _addresses: dict[Spec, int] = {}
-_engines: list[llvm.ExecutionEngine] = []  # They own the code, for the life of the process.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of a compilation would find Numba's locks held for ever.
@@ -69,12 +68,24 @@ def why_not_stored() -> str | None:
     return None
 
 
+def _addresses_in(engine: llvm.ExecutionEngine, *names: str) -> list[int]:
+    engine.finalize_object()
+    addresses = [engine.get_function_address(name) for name in names]
+    engine.detach()  # The code must outlive every thread that may run it, so it is never freed.
+    return addresses
+
+
 def _link(spec: Spec, code: bytes) -> None:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), building.machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    _engines.append(engine)
-    _addresses[spec] = engine.get_function_address(ENTRY)
+    (_addresses[spec],) = _addresses_in(engine, ENTRY)
+
+
+def from_ir(source: str, *names: str) -> list[int]:
+    """Compile a few lines of LLVM, which needs no Numba, and return these functions' addresses."""
+    with _lock:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), building.machine())
+        return _addresses_in(engine, *names)
 
 
 def load(specs: Iterable[Spec]) -> dict[Spec, int]:

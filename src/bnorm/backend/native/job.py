@@ -173,6 +173,7 @@ class Spec(NamedTuple):
 
     # "core" shares out the work and does all that is per channel, in float32 or float64. It calls
     # the loops over a tile: "sums" and "sweeps", or "copy" in the place of the sweeps.
+    # "front" is what PyTorch calls under `enable`.
     kernel: str
     dtype: str
     is_backward: bool = False

@@ -1,6 +1,7 @@
 """Bind a problem's schedule to its compiled kernel, so that a call has only addresses to add."""
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from bnorm.arrays import NUMPY, Array, Library
 from bnorm.arrays.base import no_memory
 from bnorm.arrays.numpy_arrays import dtype_name
-from bnorm.backend.base import Kernel, UpdateKernel
+from bnorm.backend.base import Kernel, Launch, UpdateKernel
 from bnorm.backend.native import compiler, job, masks, scheduling, team
 from bnorm.definition.operands import BackwardInputs, Grads, Inputs, RunningStats
 from bnorm.definition.problem import Problem
@@ -81,12 +82,20 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
     # OpenMP ends the threads that a smaller team leaves out, so every call asks for the same team.
     threads = 1 if schedule.seats == 1 else problem.threads
 
-    def bind(given: Collection[str], update: job.Update = _NO_UPDATE) -> Callable[..., None]:
-        def packer(thread_number: int) -> Callable[..., bytes]:
-            fields = fixed | update._asdict() | {"thread_number": thread_number}
-            return job.packer(fields, given, scratch)
+    def packer(
+        given: Collection[str], update: job.Update, thread_number: int
+    ) -> Callable[..., bytes]:
+        fields = fixed | update._asdict() | {"thread_number": thread_number}
+        return job.packer(fields, given, scratch)
 
-        return team.runner(core, packer, threads)
+    def bind(given: Collection[str], update: job.Update = _NO_UPDATE) -> Callable[..., None]:
+        return team.runner(core, functools.partial(packer, given, update), threads)
+
+    def published(running: RunningStats | None) -> Launch | None:
+        update = _NO_UPDATE if running is None else _update_of(running, problem.count)
+        return team.launch_of(
+            core, functools.partial(packer, (), update), threads, job.LINE + scratch
+        )
 
     launch = bind(job.ADDRESSES)
 
@@ -154,6 +163,7 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
         with_batch_options=with_batch_options,
         by_address=bind(_addresses_of(problem)),
         with_update=with_update,
+        published=published,
     )
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from bnorm.backend.base import Launch
 from bnorm.host import openmp, process, stacks
 
 Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -29,17 +30,18 @@ Packer = Callable[[int], Callable[..., bytes]]
 class _Runtime(NamedTuple):
     fork: Fork
     thread_number: int  # The address of `omp_get_thread_num`.
+    fork_at: int = 0  # The address of `fork`, if that is a C function.
 
 
-def _address(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def rest_address() -> int:
     """Return the address of a C function that gives up the processor for some microseconds."""
     if sys.platform == "win32":  # Its shortest sleep is a millisecond or more.
-        return _address(ctypes.windll.kernel32.SwitchToThread)
-    return _address(ctypes.CDLL(None).usleep)
+        return address_of(ctypes.windll.kernel32.SwitchToThread)
+    return address_of(ctypes.CDLL(None).usleep)
 
 
 def _microsoft_fork(runtime: Any) -> Fork:
@@ -63,15 +65,17 @@ def _runtime(has_torch: bool) -> _Runtime | None:
     if runtime is None:
         with contextlib.suppress(OSError):
             runtime = ctypes.CDLL(openmp.SYSTEM)
+    fork_at = 0
     if hasattr(runtime, "GOMP_parallel"):
         fork = runtime.GOMP_parallel
+        fork_at = address_of(fork)
         fork.argtypes = (Function, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
         fork.restype = None
     elif hasattr(runtime, "_vcomp_fork"):
         fork = _microsoft_fork(runtime)
     else:
         return None
-    return _Runtime(fork, _address(runtime.omp_get_thread_num))
+    return _Runtime(fork, address_of(runtime.omp_get_thread_num), fork_at)
 
 
 def _openmp() -> _Runtime | None:
@@ -128,6 +132,15 @@ if hasattr(os, "register_at_fork"):
 
 def kind() -> str:
     return "OpenMP" if process.openmp_is_safe and _openmp() else "Python threads"
+
+
+def launch_of(function: Any, packer: Packer, threads: int, scratch: int) -> Launch | None:
+    """Describe a job for machine code to run, unless that would take Python's threads."""
+    runtime = _openmp() if threads > 1 and process.openmp_is_safe else None
+    if threads > 1 and not (runtime and runtime.fork_at):
+        return None
+    fork, thread_number = (runtime.fork_at, runtime.thread_number) if runtime else (0, 0)
+    return Launch(address_of(function), fork, threads, scratch, packer(thread_number)())
 
 
 def runner(function: Any, packer: Packer, threads: int) -> Callable[..., None]:

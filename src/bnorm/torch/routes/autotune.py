@@ -19,7 +19,7 @@ from bnorm.dispatch import health, tuning
 from bnorm.dispatch.store import Timing
 from bnorm.errors import UnsupportedError
 from bnorm.host.timing import interleaved_medians
-from bnorm.torch import internals
+from bnorm.torch import internals, override
 from bnorm.torch.ops import aten, kernels
 from bnorm.torch.request import Maybe, Request
 
@@ -53,7 +53,7 @@ def _timings(request: Request, backend: str, device: str) -> list[Timing]:
         copy = request._replace(inputs=Inputs._make(map(_copy, request.inputs)), running=running)
         dy = torch.ones_like(copy.inputs.x) if has_backward else None
         sides = {
-            "pytorch": functools.partial(_step, aten.forward, copy, dy),
+            "pytorch": functools.partial(override.without_it, _step, aten.forward, copy, dy),
             backend: functools.partial(_step, kernels.forward, copy, dy),
         }
         try:

@@ -14,7 +14,7 @@ from bnorm.arrays import reuse
 from bnorm.errors import BadValueError
 from bnorm.host import progress
 from bnorm.host.timing import interleaved_medians
-from bnorm.torch import conversion, internals
+from bnorm.torch import conversion, internals, override
 from bnorm.torch.layers.base import modules_of
 from bnorm.torch.tools import reporting
 
@@ -115,6 +115,7 @@ def compare(model: nn.Module, *inputs: Any, recompute: bool = False, **keywords:
     fused = conversion.fuse(copy.deepcopy(model), recompute)
     models = {"stock": stock, "fused": fused}
     steps = {name: functools.partial(_step, m, inputs, keywords) for name, m in models.items()}
+    steps["stock"] = functools.partial(override.without_it, steps["stock"])
     finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     with progress.bar("Comparing", _ROUNDS + 2) as advance:
         want = steps["stock"]()

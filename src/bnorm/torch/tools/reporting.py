@@ -1,13 +1,15 @@
-"""What became of each BatchNorm in a model."""
+"""What became of each BatchNorm in a model, or of each call under `enable`."""
 
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 from torch import nn
 
 from bnorm.definition import activations
 from bnorm.host.text import as_text
+from bnorm.torch import override
 from bnorm.torch.layers import swap
 from bnorm.torch.layers.base import Layer, is_converted, modules_of, options_of
+from bnorm.torch.override import registration, tally
 from bnorm.torch.routes import fallback
 from bnorm.torch.tools import prediction
 from bnorm.torch.tools.prediction import Outcome
@@ -80,13 +82,19 @@ def _outcome(layer: nn.Module, predicted: Outcome | None) -> Outcome:
     return predicted or _NOT_CALLED
 
 
-def report(model: nn.Module) -> Report:
+@overload
+def report(model: nn.Module) -> Report: ...
+@overload
+def report() -> tally.Report: ...
+def report(model: nn.Module | None = None) -> Report | tally.Report:
     """List each BatchNorm, with what its last call with gradients did. Print it for a table.
 
     Until the model has had such a call, the entries are a prediction.
 
     Args:
-        model: Any module.
+        model: Any module. Without one, the list says what `enable` has served and left instead:
+            each entry has an `operation`, its `backend` or else the `reason` why it was left to
+            PyTorch, and the number of `calls`, of which so many ran `in_python`.
 
     Returns:
         A list with an entry for each BatchNorm: its `name`, whether it is `converted`, what it
@@ -96,6 +104,8 @@ def report(model: nn.Module) -> Report:
     Raises:
         bnorm.Error: If `model` is not a module.
     """
+    if model is None:
+        return tally.Report(override.is_enabled(), registration.without_front)
     modules = modules_of(model)
     layers = {name: each for name, each in model.named_modules() if swap.is_layer(each)}
     fused = [each for each in layers.values() if isinstance(each, Layer) and each._bnorm_record]

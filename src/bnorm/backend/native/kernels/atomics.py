@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bnorm.backend.native import processor
-from bnorm.backend.native.kernels.pipeline import jit
+from bnorm.backend.native.kernels.pipeline import inline, jit
 from bnorm.backend.native.kernels.vectors import I32, I64, Intrinsic, Pointer, call
 
 # A pause takes 10 to 140 cycles, so these last about as long as a tile does: 70 us on Zen.
@@ -34,7 +34,7 @@ def peek(typing: Any, counters: Pointer, index: Any) -> Intrinsic:
 
 @intrinsic
 def fence(typing: Any) -> Intrinsic:
-    """Make streamed stores visible to other threads."""
+    """Keep loads and stores on their sides of this point, streamed stores too."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")
@@ -57,24 +57,19 @@ def pause(typing: Any) -> Intrinsic:
 
 @intrinsic
 def call_address(typing: Any, address: Any, arguments: Any) -> Intrinsic:
-    """Call a C function with a tuple of integers, which the function may ignore."""
-
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
-        builder.call(builder.inttoptr(args[0], kind), cgutils.unpack_tuple(builder, args[1]))
-
-    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), lower
-
-
-@intrinsic
-def integer_from(typing: Any, address: Any) -> Intrinsic:
-    """Call a C function that takes nothing and returns an `int`."""
+    """Call a C function with a tuple of integers, which it may ignore, and return a whole word."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        function = builder.inttoptr(args[0], ir.FunctionType(I32, []).as_pointer())
-        return builder.sext(builder.call(function, []), I64)
+        kind = ir.FunctionType(I64, [I64] * len(arguments)).as_pointer()
+        return builder.call(builder.inttoptr(args[0], kind), cgutils.unpack_tuple(builder, args[1]))
 
-    return types.int64(types.int64), lower
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), lower
+
+
+@inline
+def as_int(word: int) -> int:
+    """Return the C `int`, which is not negative, in the low half of a word."""
+    return word & 0xFFFFFFFF
 
 
 @jit

@@ -7,7 +7,14 @@ threads that have already come, so any number of threads, one included, finishes
 
 from bnorm.backend.native.job import LINE, LOCAL_BLOCK, MAP, MERGE, PHASES, SCRATCH_OFFSET
 from bnorm.backend.native.kernels import update
-from bnorm.backend.native.kernels.atomics import fence, fetch_add, integer_from, peek, wait_for
+from bnorm.backend.native.kernels.atomics import (
+    as_int,
+    call_address,
+    fence,
+    fetch_add,
+    peek,
+    wait_for,
+)
 from bnorm.backend.native.kernels.ghosts import step
 from bnorm.backend.native.kernels.memory import (
     CACHE_LINE,
@@ -111,7 +118,7 @@ def assemble(precision: str) -> Formula:
         # PyTorch's operators cut a tensor by the same numbers, so a thread finds its share in its
         # own cache, and leaves the result there for the next operator.
         if job.thread_number:
-            seat = integer_from(job.thread_number)
+            seat = as_int(call_address(job.thread_number, (0,)))
         else:
             seat = fetch_add(counters, _SEATS_TAKEN, 1)
         if seat < job.seats:

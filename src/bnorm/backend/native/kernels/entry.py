@@ -5,6 +5,7 @@ import inspect
 import llvmlite.binding as llvm
 import numba
 
+from bnorm.backend.native.front import STATE
 from bnorm.backend.native.job import ENTRY, RECORD, Spec
 from bnorm.backend.native.kernels import backward, driver, forward, loops
 from bnorm.backend.native.kernels.vectors import Formula
@@ -12,26 +13,32 @@ from bnorm.backend.native.kernels.vectors import Formula
 # Numba's convention puts a place for the result and one for an exception before the arguments.
 _WRAPPER = """
 declare i32 @"{inner}"(ptr, ptr, {arguments})
-define void @{entry}({arguments}) {{
-  %result = alloca ptr
+define i64 @{entry}({arguments}) {{
+  %result = alloca i64
   %exception = alloca ptr
   call i32 @"{inner}"(ptr %result, ptr %exception, {arguments})
-  ret void
+  %returned = load i64, ptr %result
+  ret i64 %returned
 }}
 """
 
 
 def _function(spec: Spec) -> Formula:
+    if spec.kernel == "front":
+        from bnorm.backend.native.kernels import front
+
+        return front.run
     if spec.kernel == "core":
         return driver.assemble(spec.precision)
     return loops.assemble((backward if spec.is_backward else forward).recipe(spec), spec)
 
 
 def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
-    """Return an object file with one C function, `ENTRY`, of a job and perhaps some integers."""
+    """Return an object file with one C function, `ENTRY`, of a record and perhaps some integers."""
     run = _function(spec)
     _, *integers = inspect.signature(run.py_func).parameters
-    run.compile((numba.from_dtype(RECORD), *[numba.int64] * len(integers)))
+    record = STATE if spec.kernel == "front" else RECORD
+    run.compile((numba.from_dtype(record), *[numba.int64] * len(integers)))
     (compiled,) = run.overloads.values()
 
     module = llvm.parse_assembly(compiled.library.get_llvm_str())

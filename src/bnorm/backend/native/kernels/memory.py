@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -51,14 +53,21 @@ def _itemsize(stored: Any) -> int:
     return 2 if isinstance(stored, Half) else int(stored.bitwidth) // 8
 
 
-def pointer_to(dtype: str) -> Any:
-    """A function that turns an address into a pointer to values of this type."""
-    kind = types.CPointer(_STORED[dtype])
-
+def _from_address(kind: Any) -> Any:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return builder.inttoptr(args[0], context.get_value_type(kind))
 
     return intrinsic(lambda typing, address: (kind(types.int64), lower))
+
+
+def pointer_to(dtype: str) -> Any:
+    """A function that turns an address into a pointer to values of this type."""
+    return _from_address(types.CPointer(_STORED[dtype]))
+
+
+def record_at(dtype: np.dtype) -> Any:
+    """A function that turns an address into a record of this type."""
+    return _from_address(numba.from_dtype(dtype))
 
 
 doubles = pointer_to("float64")
