@@ -12,13 +12,19 @@ NVIDIA := $(CURDIR)/build/cudnn/nvidia
 # The tests start some hundred processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test demo-torch test-sweep test-models test-wheel test-cudnn test-huge test-gpu bench
+.PHONY: demo test demo-torch demo-fuse test-sweep test-models test-wheel test-cudnn test-huge test-gpu bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 	$(BIN)/bnorm compare 32x64x56x56
 
 demo-torch: $(VENV)/.dev
+	@$(BIN)/bnorm warm > /dev/null
+	BNORM_ENABLE=0 $(BIN)/python examples/train.py
+	BNORM_ENABLE=1 $(BIN)/python -c "import runpy; runpy.run_path('examples/train.py'); \
+		import bnorm.torch; print(bnorm.torch.report())"
+
+demo-fuse: $(VENV)/.dev
 	$(BIN)/python examples/fine_tune.py
 
 test: $(VENV)/.dev
@@ -34,7 +40,7 @@ test-sweep: $(VENV)/.dev
 test-models: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/pytest -m pretrained
 	$(MODELS)/bin/python tests/torch/architectures.py
-	$(MODELS)/bin/pytest --noconftest -s tests/torch/sick_models.py
+	$(MODELS)/bin/pytest --noconftest -s tests/torch/sick_models.py tests/torch/with_libraries.py
 
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel tests/project/test_wheel.py
@@ -59,6 +65,7 @@ bench: $(VENV)/.dev $(MODELS)/.ready
 	$(BIN)/python benchmarks/variations.py
 	$(BIN)/python benchmarks/gpu_host.py
 	$(MODELS)/bin/python benchmarks/small_work.py
+	$(MODELS)/bin/python benchmarks/in_models.py
 	$(MODELS)/bin/python benchmarks/models.py
 	$(MODELS)/bin/python benchmarks/first_step.py
 	$(BIN)/python benchmarks/chart.py
@@ -78,7 +85,7 @@ $(MODELS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(MODELS)
 	$(MODELS)/bin/python -m pip install --quiet --editable . \
 		torch==2.14.1 torchvision==0.29.1 timm transformers \
-		onnx onnxscript pytest scikit-image scikit-learn
+		lightning onnx onnxscript pytest scikit-image scikit-learn
 	touch $@
 
 # These take 1.4 GB, and are kept apart so that the other tests run without them.

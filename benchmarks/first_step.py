@@ -1,6 +1,5 @@
-"""How long a fused ResNet-18's first steps take with an empty cache, beside the last release's."""
+"""How long ResNet-18's first steps take, with an empty cache of kernels and after `bnorm warm`."""
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -9,54 +8,47 @@ import tempfile
 import time
 
 import harness
-import models
 
 
-def first_steps() -> None:
+def first_steps(side: str) -> None:
     """Print the seconds of the first step in float32, and then of the first in bfloat16."""
-    import torch
-    import torchvision
+    import networks
 
-    import bnorm.torch
-
-    model, x = bnorm.torch.fuse(torchvision.models.resnet18()), torch.randn(2, 3, 64, 64)
-    for is_half in False, True:
+    for mode in "training", "autocast":
+        step = networks.work(side, "ResNet-18", [2, 3, 64, 64], mode)
         start = time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
-            loss = model(x).sum()
-        loss.backward()
+        networks.switch(side)
+        step()
         print(time.perf_counter() - start)
 
 
-def timed(side: str, is_warmed: bool = False) -> list[float]:
-    with tempfile.TemporaryDirectory() as cache:
-        variables = models.variables_for(side, "default") | {"BNORM_CACHE_DIR": cache}
-        if is_warmed:
-            warm = [sys.executable, "-m", "bnorm", "warm", "--dtype", "f32,bf16"]
-            subprocess.check_output(warm, env=variables)
-        printed = subprocess.check_output([sys.executable, __file__, "--child"], env=variables)
-    return [float(line) for line in printed.split()]
+def timed(side: str, cache: str | None) -> list[float]:
+    with tempfile.TemporaryDirectory() as empty:
+        command = [sys.executable, __file__, "--side", side, *["--tiny"] * harness.TINY]
+        variables = {} if harness.TINY else {"BNORM_CACHE_DIR": cache or empty}
+        return [*map(float, subprocess.check_output(command, env=os.environ | variables).split())]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--release", default=models.RELEASE, help="the commit to compare with")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    parser = harness.parser(__doc__, rounds=3)
+    parser.add_argument("--side")
     arguments = parser.parse_args()
-    if arguments.child:
-        first_steps()
+    if arguments.side:
+        first_steps(arguments.side)
         return
-    models.unpack_release(arguments.release)
-    rounds = [(timed("fuse"), timed(models.RELEASED)) for _ in range(arguments.rounds)]
-    print(f"| First step, {os.cpu_count()} cores | Seconds | Of the release's | After `warm` |")
-    print("|---|--:|--:|--:|")
-    for i, (name, warmed) in enumerate(
-        zip(("float32", "then bfloat16"), timed("fuse", True), strict=True)
-    ):
-        ours, released = ([each[i] for each in side] for side in zip(*rounds, strict=True))
-        share = f"{harness.speedup(ours, released):.0%}"
-        harness.row(name, f"{statistics.median(ours):.1f}", share, f"{warmed:.2f}")
+    print("| ResNet-18's first step, s | With an empty cache | After `bnorm warm` |\n|---|--:|--:|")
+    with tempfile.TemporaryDirectory() as warmed:
+        if not harness.TINY:
+            warm = [sys.executable, "-m", "bnorm", "warm", "--dtype", "f32,bf16"]
+            subprocess.check_output(warm, env=os.environ | {"BNORM_CACHE_DIR": warmed})
+        for side in ("enable", "fuse")[: 1 if harness.TINY else 2]:
+            cold = zip(*(timed(side, None) for _ in range(arguments.rounds)), strict=True)
+            for name, seconds, after in zip(
+                ("float32", "then bfloat16"), cold, timed(side, warmed), strict=True
+            ):
+                harness.row(
+                    f"`{side}`, {name}", f"{statistics.median(seconds):.1f}", f"{after:.2f}"
+                )
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def model_makers(case: Case) -> dict[str, Maker]:
         getattr(torch, case["dtype"]),
         case["work"] == "inference",
     )
-    stock, _ = networks.NETWORKS[case["model"]]()
+    stock, _ = networks.LARGE[case["model"]]()
     stock = stock.to(device, memory_format=_layout(case)).train()
     x = torch.randn(case["shape"]).to(device, memory_format=_layout(case))
     labels = torch.randint(1000, x.shape[:1]).to(device)

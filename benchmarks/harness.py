@@ -1,21 +1,31 @@
 """What the benchmarks share: the allocator, the order of turns, and the record of the machine."""
 
+import argparse
+import contextlib
+import functools
+import json
 import os
 import random
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
+from subprocess import PIPE
+from typing import Any, TypeVar
 
 from bnorm.backend.native import processor
 from bnorm.host import process
 
+Value = TypeVar("Value")
+
+# The tests run each script so, with small data and one round. Its figures then mean nothing.
+TINY = "--tiny" in sys.argv
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 ALLOCATORS = {"default": {}, "warm": WARM_ALLOCATOR}
 # OpenMP's idle threads spin for a few milliseconds after a parallel region.
-_QUIET_SECONDS = 0.01
-_SAMPLE_SECONDS = 0.02
+_QUIET_SECONDS, _SAMPLE_SECONDS = (0, 0) if TINY else (0.01, 0.02)
 
 
 def restart_with(variables: Mapping[str, str]) -> None:
@@ -24,27 +34,77 @@ def restart_with(variables: Mapping[str, str]) -> None:
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **variables})
 
 
-def rounds_of(
-    sides: Mapping[str, Callable[[], object]], rounds: int, warm: bool = True
-) -> dict[str, list[float]]:
-    """Seconds a call, for each round. Each round takes the sides in a new order.
+def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    """Return a parser with the arguments that every benchmark takes."""
+    found = argparse.ArgumentParser(description=description)
+    found.add_argument("--rounds", type=int, default=1 if TINY else rounds)
+    found.add_argument("--tiny", action="store_true", help="only show that the script still runs")
+    return found
 
-    Before a side is timed, the last one's threads are left to fall asleep, and one untimed call
-    wakes its own and brings its data into the cache. A long side can do without that (`warm`).
-    """
-    samples: dict[str, list[float]] = {name: [] for name in sides}
+
+def _sample(work: Callable[[], object], warm: bool) -> float:
+    if warm:
+        work()
+    times, end = [], time.perf_counter() + _SAMPLE_SECONDS
+    while (start := time.perf_counter()) < end or not times:
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def in_turns(sides: Mapping[str, Callable[[], Value]], rounds: int) -> dict[str, list[Value]]:
+    """Call each side in each round, in a new order, once the last one's threads are asleep."""
+    samples: dict[str, list[Value]] = {name: [] for name in sides}
     order = random.Random(0)
-    for _ in range(rounds):
+    for _ in range(1 if TINY else rounds):
         for name in order.sample(list(sides), len(sides)):
             time.sleep(_QUIET_SECONDS)
-            if warm:
-                sides[name]()
-            times, end = [], time.perf_counter() + _SAMPLE_SECONDS
-            while (start := time.perf_counter()) < end or not times:
-                sides[name]()
-                times.append(time.perf_counter() - start)
-            samples[name].append(statistics.median(times))
+            samples[name].append(sides[name]())
     return samples
+
+
+def rounds_of(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Return the seconds of a call, for each round.
+
+    One untimed call first wakes a side's threads, and brings its data into the cache.
+    """
+    timers = {name: functools.partial(_sample, work, True) for name, work in sides.items()}
+    return in_turns(timers, rounds)
+
+
+def timer(work: Callable[[], object]) -> Callable[[], float]:
+    """Return a function that takes one sample of the work. Long work needs no untimed call."""
+    work()
+    is_short = _sample(work, warm=False) < 5 * _SAMPLE_SECONDS
+    return functools.partial(_sample, work, is_short)
+
+
+def serve(prepare: Callable[..., Callable[[], object]]) -> None:
+    """Be a side of `processes`: prepare for each list of arguments, and answer each empty line."""
+    for line in sys.stdin:
+        if line.strip():
+            answer = prepare(*json.loads(line))
+        print(json.dumps(answer()), flush=True)
+
+
+@contextlib.contextmanager
+def processes(sides: Sequence[str], allocator: str) -> Iterator[dict[str, Callable[..., Any]]]:
+    """Start this script for each side, with `--side`. Yield functions that each ask one of them.
+
+    In one heap each side would change the page faults of the others, and `enable` cannot be undone.
+    """
+
+    def ask(child: subprocess.Popen[str], *arguments: object) -> Any:
+        print(json.dumps(arguments) if arguments else "", file=child.stdin, flush=True)
+        return json.loads(child.stdout.readline())
+
+    with contextlib.ExitStack() as stack:
+        variables, found = os.environ | ALLOCATORS[allocator], {}
+        for side in sides:
+            command = [sys.executable, sys.argv[0], "--side", side, *["--tiny"] * TINY]
+            child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables)
+            found[side] = functools.partial(ask, stack.enter_context(child))
+        yield found
 
 
 def medians(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

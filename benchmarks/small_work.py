@@ -1,87 +1,66 @@
-"""Work so small that Python's share of it shows: a fused model against stock, in one process."""
+"""Work so small that the cost of reaching a kernel shows, against stock PyTorch."""
 
-import argparse
-import copy
-import os
-import statistics
-import subprocess
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import harness
+import networks
 import torch
-import torchvision
+import whole_models
 from torch import nn
 
 import bnorm.torch
 
-Work = Callable[[nn.Module], Callable[[], object]]
+_SERVED = {
+    "MobileNetV2": "torchvision's MobileNetV2",
+    "MobileNetV3-small": "MobileNetV3-small",
+    "ResNet-18": "ResNet-18",
+}
+_ONE_IMAGE = [1, 3, 224, 224]
+MODELS = {
+    "an MLP's step, 48 rows of 96": ("MLP", [48, 96], "training"),
+    "MobileNetV3-small's step, 16x3x48x48": ("MobileNetV3-small", [16, 3, 48, 48], "training"),
+    "a 3-D net with InstanceNorm, a step on 2x1x32x32x32": (
+        "3-D net",
+        [2, 1, 32, 32, 32],
+        "training",
+    ),
+    "the same, `no_grad`": ("3-D net", [2, 1, 32, 32, 32], "no_grad"),
+    **{
+        f"{title} at batch 1, `{mode}`": (name, _ONE_IMAGE, mode)
+        for title, name in _SERVED.items()
+        for mode in ("no_grad", "inference_mode")
+    },
+}
+FOLDED = {
+    f"{title} at batch 1": (name, _ONE_IMAGE, "inference_mode")
+    for title, name in (_SERVED | {"EfficientNet-B0": "EfficientNet-B0"}).items()
+}
+CALLS = {
+    "`F.batch_norm` in eval mode": ("call", "eval"),
+    "a module's forward and backward": ("call", "step"),
+    "a call that `enable` leaves to PyTorch": ("call", "left"),
+}
 
 
-def mlp() -> nn.Module:
-    blocks = [(nn.Linear(96, 96), nn.BatchNorm1d(96), nn.ReLU()) for _ in range(4)]
-    return nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(96, 10))
-
-
-def training(*shape: int) -> Work:
-    x, labels = torch.randn(shape), torch.randint(10, shape[:1])
-
-    def prepare(model: nn.Module) -> Callable[[], None]:
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-
-        def step() -> None:
-            nn.functional.cross_entropy(model(x), labels).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return step
-
-    return prepare
-
-
-def serving(mode: Callable[[], Any]) -> Work:
-    x = torch.randn(1, 3, 224, 224)
-
-    def prepare(model: nn.Module) -> Callable[[], object]:
-        # With the starting statistics, the values would fade to denormals, which are slow.
-        bnorm.torch.recalibrate(model, [x]).eval()
-        return mode()(lambda: model(x))
-
-    return prepare
-
-
-def cases() -> dict[str, tuple[Callable[[], nn.Module], Work]]:
-    models = torchvision.models
-    served = {
-        "MobileNetV2": models.mobilenet_v2,
-        "MobileNetV3-small": models.mobilenet_v3_small,
-        "ResNet-18": models.resnet18,
-    }
-    return {
-        "an MLP's step, 48 rows of 96": (mlp, training(48, 96)),
-        "MobileNetV3-small's step, 16x3x48x48": (
-            models.mobilenet_v3_small,
-            training(16, 3, 48, 48),
-        ),
-        **{
-            f"{name} at batch 1, `{mode.__name__}`": (build, serving(mode))
-            for name, build in served.items()
-            for mode in (torch.no_grad, torch.inference_mode)
-        },
-    }
-
-
-def speeds(rounds: int) -> None:
-    """Print stock's seconds and the speed of `fuse`, a line for each case."""
+def _call(kind: str) -> Callable[[], object]:
     torch.manual_seed(0)
-    for build, prepare in cases().values():
-        stock = build()
-        sides = {"stock": prepare(stock), "fuse": prepare(bnorm.torch.fuse(copy.deepcopy(stock)))}
-        harness.rounds_of(sides, 3)
-        taken = harness.rounds_of(sides, rounds)
-        print(statistics.median(taken["stock"]), harness.speedup(taken["stock"], taken["fuse"]))
+    x, vectors, layer = torch.randn(8, 16, 4, 4), torch.rand(4, 16) + 0.5, nn.BatchNorm2d(16)
+    leaf = x.clone().requires_grad_()
+    if kind == "step":
+        return lambda: layer(leaf).backward(x) or 1
+    # An infinite eps is one of the few things that PyTorch accepts and bnorm does not.
+    call = functools.partial(
+        nn.functional.batch_norm, x, *vectors, eps=torch.inf if kind == "left" else 1e-5
+    )
+    return lambda: call() is not None
+
+
+def _work(side: str, name: str, *case: Any) -> Callable[[], object]:
+    return _call(*case) if name == "call" else networks.work(side, name, *case)
 
 
 def bytecodes(work: Callable[[], object]) -> int:
@@ -116,27 +95,25 @@ def bytecodes_of(norm: nn.Module) -> tuple[int, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=101)
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    parser, tables = harness.parser(__doc__, rounds=120), ["models", "calls", "fold"]
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--side")
     arguments = parser.parse_args()
-    if arguments.child:
-        speeds(arguments.rounds)
+    if arguments.side:
+        whole_models.serve(arguments.side, _work)
         return
 
     print("| Bytecodes for a layer and its ReLU | Training | Inference |\n|---|--:|--:|")
     harness.row("stock", *bytecodes_of(nn.BatchNorm2d(16)))
     harness.row("fuse", *bytecodes_of(bnorm.torch.fuse(nn.BatchNorm2d(16))))
-
-    print("\n| `fuse` against stock | Stock, ms | Default allocator | Warm |\n|---|--:|--:|--:|")
-    command = [*sys.orig_argv, "--child"]
-    default, warm = (
-        subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()
-        for variables in harness.ALLOCATORS.values()
-    )
-    for name, *lines in zip(cases(), default, warm, strict=True):
-        seconds, by_default, _, when_warm = map(float, " ".join(lines).split())
-        harness.row(name, f"{seconds * 1e3:.1f}", f"{by_default:.2f}x", f"{when_warm:.2f}x")
+    known = {
+        "models": ("Small work", MODELS, ("stock", "enable", "enable in Python", "fuse")),
+        "calls": ("On 8x16x4x4", CALLS, ("stock", "enable", "enable in Python", "disable")),
+        "fold": ("Serving", FOLDED, ("stock", "fold", "plain fold")),
+    }
+    for name in arguments.tables:
+        whole_models.table(*known[name], arguments.rounds, arguments.repeats)
 
 
 if __name__ == "__main__":

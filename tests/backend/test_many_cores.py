@@ -137,6 +137,7 @@ def test_a_team_across_several_last_caches_counts_them_all(tmp_path, monkeypatch
         (index / name).write_text(f"{text}\n")
     monkeypatch.setattr(processor, "_CACHES", tmp_path)
     monkeypatch.setattr(processor, "caches", processor.caches.__wrapped__)
+    monkeypatch.setattr(processor, "last_cache", processor.last_cache.__wrapped__)
     monkeypatch.setattr("os.cpu_count", lambda: 64)
     assert [processor.last_cache(threads) >> 20 for threads in (2, 16, 64)] == [32, 32, 128]
 

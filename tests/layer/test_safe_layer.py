@@ -143,3 +143,22 @@ def test_a_read_only_file_stays(tmp_path):
     with pytest.raises(bnorm.Error, match="read-only"):
         bnorm.BatchNorm(2).save(path)
     assert (path.read_text(), os.listdir(tmp_path)) == ("precious", ["m.npz"])
+
+
+@pytest.mark.parametrize("shape", [(64, 256), (8, 16, 12, 12)])
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_refill_of_mostly_zeros_is_noticed(random, shape, stored):
+    given = {"mean": np.zeros(shape[1]), "var": np.ones(shape[1])} if stored else {}
+    for _ in range(50):
+        x = np.float32(random.random(shape) < 0.02)
+        y, saved = bnorm.forward(x, np.ones(shape[1]), **given)
+        bnorm.backward(y, saved)
+        x[...] = random.random(shape) < 0.02
+        with pytest.raises(bnorm.Error, match="changed in place"):
+            bnorm.backward(y, saved)
+
+
+def test_repr_shows_each_option_that_differs():
+    assert repr(bnorm.BatchNorm(4, "mxnet")).endswith("axis=1)")
+    layer = bnorm.BatchNorm(4, activation="relu", ghost=2, fix_gamma=True, center=False)
+    assert repr(layer).endswith("axis=1, activation='relu', ghost=2, fix_gamma=True, center=False)")

@@ -48,7 +48,7 @@ def test_a_model_whose_batch_norms_give_zeros_is_caught(monkeypatch):
         return model
 
     layers = nn.Conv2d(3, 4, 32), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(4, 1000)
-    monkeypatch.setitem(cases.networks.NETWORKS, "ResNet-50", lambda: (Small(*layers), []))
+    monkeypatch.setitem(cases.networks.LARGE, "ResNet-50", lambda: (Small(*layers), []))
     case = next(each for each in gpu.cases(is_small=True) if "model" in each)
     case |= {"device": "cpu", "dtype": "float32", "sides": ["recompute"]}
     assert cases.measure(case, 1)["errors"] == {}

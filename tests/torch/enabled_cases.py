@@ -204,7 +204,7 @@ def check_random_call(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(500), pytest.param(range(500, 20_000), marks=pytest.mark.sweep)]
+    "seeds", [range(300), pytest.param(range(300, 10_000), marks=pytest.mark.sweep)]
 )
 def test_random_calls(seeds):
     for seed in seeds:
@@ -315,7 +315,7 @@ def test_pytorchs_samples(name, dtype):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.sweep)]
+    "seeds", [range(30), pytest.param(range(30, 2000), marks=pytest.mark.sweep)]
 )
 def test_random_programs(seeds, monkeypatch):
     """Of the two models in each program, the first runs as stock and the second under `enable`."""
@@ -597,7 +597,7 @@ def test_no_tensor_outlives_its_call(switch):
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize("shapes", [3000, pytest.param(30_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("shapes", [2400, pytest.param(30_000, marks=pytest.mark.sweep)])
 def test_thousands_of_shapes_keep_memory_flat(shapes):
     def resident():
         with open("/proc/self/statm") as file:

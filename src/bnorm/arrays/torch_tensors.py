@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import add, call, ge, mul
 from typing import Any
 
@@ -48,7 +48,8 @@ def signature(tensor: torch.Tensor) -> Hashable:
 
 def span(tensor: torch.Tensor) -> int:
     """Return the bytes from a strided tensor's first value to the end of its last."""
-    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    strides = tensor.stride()
+    reach = sum(map(mul, tensor.shape, strides)) - sum(strides)
     return (reach + 1) * tensor.itemsize if tensor.numel() else 0
 
 
@@ -62,17 +63,13 @@ def _guard(tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable]) -> Guar
     check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
     answer, sizes, itemsizes = ask(), [*map(span, tensors)], [t.itemsize for t in tensors]
 
-    def ends(offsets: list[Any]) -> list[int]:
-        return [*map(add, sizes, map(mul, offsets, itemsizes))]
-
-    usual_offsets = [*map(_offset, tensors)]
-    usual_ends = ends(usual_offsets)
+    def ends(others: Sequence[torch.Tensor]) -> Iterable[int]:
+        return map(add, sizes, map(mul, map(_offset, others), itemsizes))
 
     def holds(*others: torch.Tensor) -> bool:
         if not check(*others) or ask() != answer:
             return False
-        offsets = [*map(_offset, others)]
-        needed = usual_ends if offsets == usual_offsets else ends(offsets)
+        needed = ends(others) if any(map(_offset, others)) else sizes
         return all(map(ge, map(_room, map(_storage, others)), needed))  # A storage may have shrunk.
 
     return holds

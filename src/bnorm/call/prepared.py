@@ -12,8 +12,9 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, repeat
 from typing import Any, NamedTuple
 
+from bnorm import arrays as libraries
 from bnorm import settings
-from bnorm.arrays import Array
+from bnorm.arrays import Array, Guard
 from bnorm.arrays.numpy_arrays import address
 from bnorm.backend import sections
 from bnorm.call import check, copies, update
@@ -37,6 +38,9 @@ from bnorm.host import stacks
 
 NO_GRADIENTS = Grads()
 _NO_BATCH_OPTIONS = BatchOptions()
+_MOST_BACKWARDS = 8  # An activation's slope may be drawn anew for each call.
+_UNKNOWN: Any = lambda x, dy: False, None
+_stack, _settings = stacks.this, settings.current
 
 
 class Operands(NamedTuple):
@@ -87,6 +91,12 @@ class PreparedBackward(Bound):
         super().__init__(call, strict)
         self._is_written = [slot is not None for slot in call.outputs]
 
+    def by_address(self, context: Context, x: Array, dy: Array) -> list[Array]:
+        grads = [*map(operator.call, self._allocators, repeat(x))]
+        addresses = map(self._at, (x, dy, *compress(grads, self._is_written)))
+        self._launch(context.stats_at or self._stats_at(context.stats), *addresses)  # type: ignore[misc]
+        return grads
+
     def write(self, given: BackwardInputs, out: Grads = NO_GRADIENTS) -> Grads:
         if self.copies.is_direct:
             grads = Grads._make(map(operator.call, self._allocators, repeat(given.x)))
@@ -126,26 +136,19 @@ def backward(
     joined: Sums | None = None,
 ) -> Sequence[Array]:
     """Return the gradients in the order of `Grads`. Someone else may have applied `activation`."""
-    call, backend, stats, stats_at, workspace, forward_scope, mask = context
-    if forward_scope and forward_scope.is_out_of_reach():
+    if context.scope and context.scope.is_out_of_reach():
         with context.as_in_forward():
             return backward(context, x, dy, residual, wanted, activation, out, joined)
-    arrays = x, dy, residual, *out
-    if type(known := find(arrays, (call, backend, wanted, activation))) is not PreparedBackward:
-        known = prepare_backward(context, arrays, wanted, activation)
-    if not known._launch:
-        given = BackwardInputs(x, dy, residual, stats, workspace, joined, mask)
-        return known.write(given, Grads(*out))
-    grads = [*map(operator.call, known._allocators, repeat(x))]
-    addresses = map(known._at, (x, dy, *compress(grads, known._is_written)))
-    known._launch(stats_at or known._stats_at(stats), *addresses)
-    return grads
+    known = prepare_backward(context, (x, dy, residual, *out), wanted, activation)
+    if known._launch:
+        return known.by_address(context, x, dy)
+    given = BackwardInputs(x, dy, residual, context.stats, context.workspace, joined, context.mask)
+    return known.write(given, Grads(*out))
 
 
 class Prepared(Bound):
     """A forward or an inference, with the running update that follows it."""
 
-    backward = staticmethod(backward)
     is_local = True  # No other process takes part.
     _update: update.Update | None = None
 
@@ -154,12 +157,14 @@ class Prepared(Bound):
         super().__init__(call, strict)
         problem, library = call.problem, call.library
         self._take(operands)
+        self._backwards: dict[Hashable, tuple[Guard, Callable[..., list[Array]]]] = {}
         self.stream = library.stream_getter(problem.device)
         # Whether `backward` can be given an activation that someone else applied to y.
         self.can_take_activation = self.backend != "cudnn" and not (
             problem.activation or problem.residual or problem.has_batch_options or problem.sparse
         )
         self._is_inference, (self._new_y,) = problem.op == "infer", self._allocators
+        self._inference_launch = self._launch if self._is_inference else None
         self._new_stats = library.block_maker(problem.block_rows, problem.channels, problem.device)
         self._new_context: Callable[..., Context] = functools.partial(Context, call, self.backend)
         if scope() is not None:
@@ -181,10 +186,10 @@ class Prepared(Bound):
 
     def infer(self, arrays: Arrays) -> Array:
         """Return y alone."""
-        if not (self._launch and self._is_inference):
+        if not self._inference_launch:
             return self.forward(arrays)[0]
         y = self._new_y(x := arrays[0])
-        self._launch(*map(self._at, (x, y, *compress(arrays, self._per_channel))))
+        self._inference_launch(*map(self._at, (x, y, *compress(arrays, self._per_channel))))
         return y
 
     def forward(self, arrays: Arrays) -> tuple[Array, Context]:
@@ -194,6 +199,30 @@ class Prepared(Bound):
         y, stats_at = self._new_y(x := arrays[0]), self._stats_at(stats := self._new_stats())
         self._launch(stats_at, *map(self._at, (x, y, *compress(arrays, self._per_channel))))
         return y, self._new_context(stats, stats_at)
+
+    def backward(
+        self,
+        context: Context,
+        x: Array,
+        dy: Array,
+        residual: Array,
+        wanted: GradientMask,
+        activation: Activation | None = None,
+    ) -> Sequence[Array]:
+        """As the function `backward`. The usual ones are held here, which saves hashing a shape."""
+        if residual is not None or context.scope:
+            return backward(context, x, dy, residual, wanted, activation)
+        key = wanted, activation, _settings(), _stack.is_small
+        guard, run = self._backwards.get(key, _UNKNOWN)
+        if guard(x, dy):
+            return run(context, x, dy)
+        known = prepare_backward(context, (x, dy, None), wanted, activation)
+        can_hold = (
+            known._launch and key not in self._backwards and len(self._backwards) < _MOST_BACKWARDS
+        )
+        if can_hold and (found := libraries.guard([x, dy])):
+            self._backwards[key] = found, known.by_address
+        return backward(context, x, dy, None, wanted, activation)
 
     def _on_arrays(self, operands: Operands) -> tuple[Array, Context]:
         x, weight, bias, mean, var, counter, residual, mask, out = [

@@ -46,14 +46,13 @@ _mark_used, _stack, _settings = _table.move_to_end, stacks.this, settings.curren
 def find(arrays: Sequence[Array], options: object) -> Any:
     """Return what was kept for a call like this one, or None. The first array is x."""
     try:
-        shape = getattr(arrays[0], "shape", ())
-        key = options, _settings(), _stack.is_small, *shape, *map(type, arrays)
+        key = options, arrays[0].shape, _settings(), _stack.is_small, *map(type, arrays)
         for guard, guarded, value in _table[key]:
             if guard(*compress(arrays, guarded)):
                 _mark_used(key)
                 _count_hit()
                 return value
-    except (KeyError, TypeError, RuntimeError, Error):
+    except (KeyError, AttributeError, TypeError, RuntimeError, Error):
         pass  # If an argument is at fault, the caller's checks say which.
     return None
 
@@ -65,11 +64,10 @@ def keep(
     global _misses
     guarded = guarded or [array is not None for array in arrays]
     try:
-        shape = getattr(arrays[0], "shape", ())
-        key = options, _settings(), _stack.is_small, *shape, *map(type, arrays)
+        key = options, arrays[0].shape, _settings(), _stack.is_small, *map(type, arrays)
         hash(key)
         guard = libraries.guard([*compress(arrays, guarded)])
-    except (TypeError, RuntimeError, Error):
+    except (AttributeError, TypeError, RuntimeError, Error):
         guard = None
     with _lock:
         _misses += 1

@@ -179,6 +179,15 @@ def in_compiled_autograd() -> bool:
     )
 
 
+def is_followed() -> bool:
+    """Whether something follows a backward: this is `is_intercepted` or `in_compiled_autograd`."""
+    return (
+        any(map(call, INTERCEPTORS))
+        or forward_ad._current_level >= 0
+        or (_COMPILED_AUTOGRAD in sys.modules and in_compiled_autograd())
+    )
+
+
 def outside_compiler(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Do what `torch.compiler.disable` does, without its two seconds to import Dynamo."""
     return torch._disable_dynamo(function)

@@ -72,6 +72,7 @@ def caches() -> dict[int, Cache]:
     return found or {level: Cache(*cache) for level, cache in _ASSUMED_CACHES.items()}
 
 
+@functools.cache
 def last_cache(threads: int = 1) -> int:
     """Return the bytes of last-level cache that a team has. A large processor has several."""
     nbytes, sharers = caches()[max(caches())]

@@ -37,6 +37,7 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+@functools.cache
 def rest_address() -> int:
     """Return the address of a C function that gives up the processor for some microseconds."""
     if sys.platform == "win32":  # Its shortest sleep is a millisecond or more.

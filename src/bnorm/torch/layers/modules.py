@@ -117,17 +117,14 @@ class BatchNorm(WithOptions, internals.BatchNormBase):
         if type(input) is not Tensor or _is_traced():
             return self._normalize(input, residual, mask, None)
         try:
-            arrays = (
-                input,
-                *_affine_in(_parameters(self)),
-                *_statistics_in(_buffers(self)),
-                residual,
-                mask,
-            )
+            vectors = _affine_in(_parameters(self)) + _statistics_in(_buffers(self))
         except KeyError:  # The module is pruned, parametrized, or a replica.
             return self._normalize(input, residual, mask, None)
-        options = _options_of(self)
-        if residual is not None or mask is not None or options[-1] is not PYTORCH:
+        # Adding tuples takes fewer bytecodes than unpacking them.
+        arrays = (input,) + vectors + (residual, mask)  # noqa: RUF005
+        if residual is mask and self._bnorm_options is PYTORCH:  # Both are None.
+            options = _options_of(self)
+        else:
             options = self._in_its_situation(residual, mask)
         y = routes.repeat(arrays, options, self._bnorm_record)
         return (

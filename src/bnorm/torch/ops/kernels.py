@@ -18,7 +18,7 @@ from bnorm.definition.operands import GradientMask, Inputs, Options
 from bnorm.definition.problem import GRADIENTS
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals
-from bnorm.torch.internals import has_memory, in_compiled_autograd, is_intercepted
+from bnorm.torch.internals import has_memory, is_followed
 from bnorm.torch.ops import decomposition, saving, sync
 from bnorm.torch.request import Maybe, Request
 
@@ -65,7 +65,7 @@ def gradient_mask(flags: tuple[bool, ...], gated: bool) -> GradientMask:
 
 def kernels_can_take(dy: Tensor) -> bool:
     """They cannot if the gradient must itself be differentiated or traced, or has no memory."""
-    if in_compiled_autograd() or is_grad_enabled() or is_intercepted():
+    if is_grad_enabled() or is_followed():
         return False
     return type(dy) is Tensor and has_memory(dy)
 
@@ -116,9 +116,9 @@ class _Normalize(torch.autograd.Function):
         weight: Maybe,
         bias: Maybe,
         residual: Maybe,
-        done: tuple[Prepared | sync.SyncBackward, Tensor, Context],
+        done: tuple[Prepared | sync.SyncBackward, tuple[Tensor, Context]],
     ) -> Tensor:
-        ctx.prepared, y, ctx.context = done
+        ctx.prepared, (y, ctx.context) = done
         ctx.bias, ctx.materialize_grads = bias, False
         problem = ctx.context.call.problem
         if residual is None and not problem.frozen and weight is not None and weight.requires_grad:
@@ -158,7 +158,7 @@ def finish(
     x, weight, bias, _, _, residual = request.inputs
     y = in_order_of(x, y)
     return (
-        attach(x, weight, bias, residual, (prepared, y, context)) if request.needs_gradient else y
+        attach(x, weight, bias, residual, (prepared, (y, context))) if request.needs_gradient else y
     )
 
 

@@ -4,6 +4,7 @@ Only what PyTorch is sure to accept is served. All else is left to it, so that i
 result or its own error.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +14,9 @@ import torch
 from torch import Tensor
 
 from bnorm import settings
-from bnorm.arrays import describe
 from bnorm.arrays.base import ITEMSIZES, Info
-from bnorm.arrays.torch_tensors import TORCH, span
+from bnorm.arrays.numpy_arrays import dtype_name
+from bnorm.arrays.torch_tensors import TORCH, require_memory, span
 from bnorm.call import ahead, check, prepared, update
 from bnorm.call.context import Context
 from bnorm.definition import statistics
@@ -36,6 +37,7 @@ Maybe = Tensor | None
 Results = tuple[Maybe, Maybe, Maybe]
 
 NO_MEMORY = "a tensor has no memory behind its values"
+_MOST_TEMPLATE = 1 << 12
 _RULE = CONVENTIONS["torch"]
 _OVERLAP = "its running statistics share memory with each other, or with another argument"
 
@@ -53,11 +55,11 @@ def _vector_type(x: Tensor, vectors: Sequence[Maybe], others: Sequence[Maybe] = 
     """Return the one type of the vectors. The `others` must have it too, but are not read."""
     _require(not stacks.this.is_small, "its thread has too small a stack")
     _require(x.dim() >= 2 and x.numel(), "its input is empty, or has no channels")
+    given = [each for each in (*vectors, *others) if each is not None]
+    dtype, types = dtype_name(x.dtype), {dtype_name(each.dtype) for each in given}
     try:
-        dtype = describe(x, "x").dtype
-        types = {
-            describe(each, "a vector").dtype for each in (*vectors, *others) if each is not None
-        }
+        for each in x, *given:
+            require_memory(each, "a tensor")
     except Error:
         raise LeftError(NO_MEMORY) from None
     is_mixed = types == {"float32"} and ITEMSIZES.get(dtype) == 2
@@ -81,6 +83,11 @@ def _allocator(shape: Sequence[int], strides: Sequence[int], dtype: str) -> Call
     """No output is kept to be written again, since PyTorch would not keep its memory either."""
     kind, size = getattr(torch, dtype), math.prod(shape) * ITEMSIZES[dtype]
     wants_huge_pages = settings.current().huge_pages and size >= pages.FROM_BYTES
+
+    if size < _MOST_TEMPLATE:  # `empty_like` is the quickest way to a new tensor.
+        return functools.partial(
+            torch.empty_like, torch.empty_strided(shape, strides, dtype=kind, device="cpu")
+        )
 
     def allocate() -> Tensor:
         tensor = torch.empty_strided(shape, strides, dtype=kind, device="cpu")
@@ -108,7 +115,7 @@ class _Call:
     running: RunningStats | None = None  # It is like those that are updated, if any are.
 
     def __init__(self, x: Tensor, order: torch.memory_format, vector_type: str) -> None:
-        shape, dtype = tuple(x.shape), describe(x, "x").dtype
+        shape, dtype = tuple(x.shape), dtype_name(x.dtype)
         strides = torch.empty(shape, device="meta", memory_format=order).stride()
         self.order, self.channels = order, shape[1]
         self.result = ahead.front.Result(
@@ -157,19 +164,19 @@ class Forward(_Call):
             self._update = update.Update(
                 self.found.call, self.found.backend, self.found.kernel, given
             )
+            self._spans = [span(each) for each in tensors if each is not None]
             self.running = given._replace(mean=self.vector, var=self.vector)
 
     def __call__(self, tensors: Sequence[Any], momentum: float) -> Results:
         x, weight, bias, mean, var = tensors
-        if self.running:
-            _require(not _overlap(tensors), _OVERLAP)
+        if self.running and _overlap(tensors, self._spans):
+            raise LeftError(_OVERLAP)
         y, saved_mean, saved_invstd = self.new_tensor(), self.new_vector(), self.new_vector()
-        stored = (None, None) if self._training else (_dense(mean), _dense(var))
-        inputs = Inputs(
-            x.contiguous(memory_format=self.order), _dense(weight), _dense(bias), *stored
-        )
+        vectors: tuple[Maybe, ...] = (weight, bias) if self._training else (weight, bias, mean, var)
+        if not self.is_direct:
+            x, vectors = x.contiguous(memory_format=self.order), tuple(map(_dense, vectors))
         stats = np.empty((statistics.ROWS, self.channels)) if self._training else None
-        self.found.kernel.forward(inputs, y, stats)
+        self.found.kernel.forward(Inputs(x, *vectors), y, stats)
         if stats is not None:
             saved_mean.copy_(torch.from_numpy(stats[statistics.MEAN]))
             saved_invstd.copy_(torch.from_numpy(stats[statistics.INVSTD]))
@@ -178,14 +185,14 @@ class Forward(_Call):
         return y, saved_mean, saved_invstd
 
 
-def _overlap(tensors: Sequence[Maybe]) -> bool:
+def _overlap(tensors: Sequence[Maybe], spans: Sequence[int]) -> bool:
     """Whether the update would write over another argument, where the order of writes shows."""
-    ranges = [(at := each.data_ptr(), at + span(each)) for each in tensors if each is not None]
-    return any(
-        start < other_end and other_start < end
-        for index, (start, end) in enumerate(ranges[-2:], len(ranges) - 2)
-        for other_start, other_end in ranges[:index]
-    )
+    starts = [each.data_ptr() for each in tensors if each is not None]
+    for written in -1, -2:
+        for start, size in zip(starts[:written], spans, strict=False):
+            if -spans[written] < starts[written] - start < size:
+                return True
+    return False
 
 
 class Backward(_Call):
@@ -238,7 +245,8 @@ class Backward(_Call):
             statistics.fill(
                 stats, TORCH.to_numpy(mean), TORCH.to_numpy(var), self._eps, weight, None
             )
-        dx, dweight, dbias = (make and make() for make in self._makers)
-        x, dy = (each.contiguous(memory_format=self.order) for each in (x, dy))
+        dx, dweight, dbias = [make and make() for make in self._makers]
+        if not self.is_direct:
+            x, dy = (each.contiguous(memory_format=self.order) for each in (x, dy))
         self.found.kernel.backward(BackwardInputs(x, dy, None, stats), Grads(dx, dweight, dbias))
         return dx, dweight, dbias

@@ -105,16 +105,16 @@ def _schema(name: str, new_name: str) -> str:
 def _self_test(front: machine.Front) -> None:
     """Run the front as an operator of our own, and compare it with the general path.
 
-    With one channel, neither side starts OpenMP's threads, which would endanger a later fork.
+    On one row, neither side starts OpenMP's threads, which would endanger a later fork.
     """
     forward, backward = (getattr(torch.ops.bnorm, f"front_{name}") for name in _NAMES)
-    x = torch.arange(6.0, dtype=torch.float32, device="cpu").reshape(2, 1, 3) ** 2
+    x = torch.tensor([[[1, 4, 9, -3]]], dtype=torch.float32, device="cpu")
 
     def step(eps: float, test: Callable[..., Results | None], test_backward: Any) -> list[Any]:
         weight, mean, var = (x.new_full((1,), value) for value in (2, 3, 5))
         y, *saved = test(x, weight, None, mean, var, True, 0.5, eps) or (None,)
         grads = test_backward(
-            x.flip(0), x, weight, mean, var, *saved, True, eps, [True, False, True]
+            x.flip(2), x, weight, mean, var, *saved, True, eps, [True, False, True]
         )
         return [each if each is None else each.tolist() for each in (y, *saved, mean, var, *grads)]
 

@@ -60,19 +60,20 @@ def repeat(arrays: Arrays, options: object, record: Record | None) -> Maybe:
     """Return the result if `normalize` has served a request with this signature, or else None."""
     if is_observed() or not (known := find(arrays, (options, is_grad_enabled(), not record))):
         return None
-    prepared, has_graph = known
+    prepared, has_graph, falls_back = known
     if not has_graph:
         return prepared.infer(arrays)
-    if type(prepared) is fallback.OneCall:
+    if falls_back:
         return prepared.with_graph(arrays, record)
     x, weight, bias, _, _, _, residual, _ = arrays
-    if record and record["recompute"]:
+    if not record:
+        return attach(x, weight, bias, residual, (prepared, prepared.forward(arrays)))
+    if record["recompute"]:
         with reuse.suspended():
-            done = prepared, *prepared.forward(arrays)
+            done = prepared, prepared.forward(arrays)
     else:
-        done = prepared, *prepared.forward(arrays)
-    z = attach(x, weight, bias, residual, done)
-    return watch(z, (x, weight, bias), record) if record else z
+        done = prepared, prepared.forward(arrays)
+    return watch(attach(x, weight, bias, residual, done), (x, weight, bias), record)
 
 
 def _keep(signature: Signature, record: Record | None, value: object, guarded: list[bool]) -> None:
@@ -161,7 +162,7 @@ def _on_kernels(request: Request, record: Record | None) -> Tensor:
     if request.signature is not None and not is_observed():
         prepared, arrays = kernels.prepare_call(request)
         if _can_repeat(prepared, arrays, request.signature):
-            known = prepared, needs_gradient
+            known = prepared, needs_gradient, False
             _keep(request.signature, record, known, prepared.taken)
     return watch(z, (x, weight, bias), record) if record and needs_gradient else z
 
@@ -189,7 +190,7 @@ def _fall_back(choice: _Choice, request: Request, record: Record | None) -> Tens
         return decomposition.finish(z, inputs.residual, options.activation)
     y = _in_operations(choice, request)
     if request.signature is not None and (call := fallback.one_call(request, choice.reason)):
-        _keep(request.signature, record, (call, is_grad_enabled()), [True])
+        _keep(request.signature, record, (call, is_grad_enabled(), True), [True])
     return y
 
 

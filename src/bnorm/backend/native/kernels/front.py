@@ -45,6 +45,7 @@ Header: TypeAlias = Job
 _header_at, _job_at = record_at(front.HEADER), record_at(RECORD)
 _JOB_WORDS = SIGNATURE - JOB
 _MOST_ARGUMENTS = 11
+_DATA_WORDS = 2 * MOST_TENSORS  # each tensor's handle or address, and then its last index
 # The bits of a signature's first word. Those of the three gradients that are wanted follow.
 _BACKWARD, _TRAINING = 1, 2
 
@@ -83,7 +84,7 @@ def _flags(s: State, arguments: Pointer, is_backward: bool) -> int:
 
 @jit
 def _sign(s: State, arguments: Pointer, flags: int, words: Pointer, data: Pointer) -> int:
-    """Write the call's signature and each tensor's address. Return the count of words, or 0."""
+    """Write the signature and return its length, or 0. `data` gets each tensor that has values."""
     plain, tensors = _tensors(flags)
     words[0], words[1], words[2] = flags, 0, arguments[8 if flags & _BACKWARD else 7]
     call_address(s.thread_count, (_at(words, 1),))
@@ -100,19 +101,29 @@ def _sign(s: State, arguments: Pointer, flags: int, words: Pointer, data: Pointe
             return 0
         words[count], words[count + 1], count = _ask(s.dtype_of, tensor), rank, count + 2
         sizes, strides = integers(_ask(s.sizes_of, tensor)), integers(_ask(s.strides_of, tensor))
-        last, is_empty = _ask(s.offset_of, tensor), False
+        last, is_empty = 0, False
         for axis in range(rank):
             words[count + axis], words[count + rank + axis] = sizes[axis], strides[axis]
             last += (sizes[axis] - 1) * strides[axis]
             is_empty |= sizes[axis] == 0
         count += 2 * rank
-        if not is_empty:
-            # A storage can be freed under its views. Asking to write would copy a lazy clone.
+        data[index], data[MOST_TENSORS + index] = 0 if is_empty else tensor, last
+    return count
+
+
+@jit
+def _locate(s: State, flags: int, data: Pointer) -> bool:
+    """Replace each handle by the address of its values, unless a storage has shrunk."""
+    for index in range(_tensors(flags)[1]):
+        tensor = data[index]
+        if tensor:
+            # Asking to write would copy a lazy clone.
             is_written = flags == _TRAINING and index >= 3
             data[index] = _ask(s.data_to_write if is_written else s.data_to_read, tensor)
+            last = _ask(s.offset_of, tensor) + data[MOST_TENSORS + index]
             if data[index] == 0 or last >= _ask(s.room_of, tensor):
-                return 0
-    return count
+                return False
+    return True
 
 
 @inline
@@ -353,14 +364,16 @@ def _boxed(s: State, arguments: Pointer, is_backward: bool) -> int:
         return _leave(s, arguments, _BACKWARD if is_backward else 0)
     flags = _flags(s, arguments, is_backward)
     if not integers(s.open_blocks)[0] and call_address(s.pthread_getspecific, (s.thread_key,)):
-        words, data = stack(integers(0), MOST_WORDS), stack(integers(0), MOST_TENSORS)
+        words, data = stack(integers(0), MOST_WORDS), stack(integers(0), _DATA_WORDS)
         found = stack(integers(0), SIGNATURE)
         header, count = _header_at(address_of(found)), _sign(s, arguments, flags, words, data)
         if count and _find(s, words, count, found):
             if header.core == 0:
                 fetch_add(integers(header.counter), 0, 1)
                 return _leave(s, arguments, flags)
-            is_safe = flags != _TRAINING or not _overlaps(header, data)
+            is_safe = _locate(s, flags, data) and not (
+                flags == _TRAINING and _overlaps(header, data)
+            )
             if is_safe and _compute(s, arguments, flags, found, data):
                 fetch_add(integers(header.counter), 0, 1)
                 return 0

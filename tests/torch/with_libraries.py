@@ -1,0 +1,102 @@
+"""bnorm's layers in the hands of timm and Lightning. `make test-models` runs this."""
+
+import copy
+
+import lightning
+import pytest
+import timm
+import torch
+from lightning.pytorch import callbacks, plugins
+from timm import layers, utils
+from torch import nn
+from torch.testing import assert_close
+
+import bnorm
+import bnorm.torch as bt
+
+X = torch.linspace(-2, 9, 4**4).sin().reshape(4, 4, 4, 4) * torch.arange(4.0).view(4, 1, 1, 1) + 2
+WITH_OPTIONS = {
+    "an activation": lambda: nn.Sequential(bt.BatchNorm2d(4, activation="relu")),
+    "ghost batches": lambda: bt.configure(nn.Sequential(nn.BatchNorm2d(4)), ghost=2),
+    "a safe rule": lambda: bt.configure(nn.Sequential(nn.BatchNorm2d(4)), skip_nonfinite=True),
+    "a frozen subclass": lambda: bt.configure(nn.Sequential(layers.BatchNormAct2d(4)), frozen=True),
+}
+SYNC_CONVERSIONS = {
+    "timm": layers.convert_sync_batchnorm,
+    "Lightning": plugins.TorchSyncBatchNorm().apply,
+}
+
+
+def assert_alike(model, twin):
+    for training, x in (True, X), (True, X * torch.inf), (False, X):
+        assert_close(model.train(training)(x), twin.train(training)(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", WITH_OPTIONS)
+@pytest.mark.parametrize("freeze", [layers.freeze_batch_norm_2d, utils.freeze])
+def test_timms_freezing_refuses_a_layer_with_an_option(kind, freeze):
+    model = WITH_OPTIONS[kind]()
+    layer, twin = model[0], copy.deepcopy(model)
+    with pytest.raises(bnorm.Error, match="configure"):
+        freeze(model)
+    assert model[0] is layer
+    assert_alike(model, twin)
+
+
+def test_timm_freezes_and_unfreezes_a_fused_model():
+    stock, x = timm.create_model("mobilenetv3_small_050"), torch.randn(4, 3, 32, 32)
+    fused = bt.fuse(copy.deepcopy(stock))
+    for change in utils.freeze, utils.unfreeze:
+        change(stock), change(fused)
+        assert_close(fused(x), stock(x), rtol=1e-3, atol=1e-3)
+        assert_close(fused.state_dict(), stock.state_dict(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", list(WITH_OPTIONS)[:3])
+@pytest.mark.parametrize("library", SYNC_CONVERSIONS)
+def test_a_sync_conversion_keeps_the_option(kind, library):
+    model = WITH_OPTIONS[kind]()
+    twin, model = copy.deepcopy(model), SYNC_CONVERSIONS[library](model)
+    assert isinstance(model[0], bt.SyncBatchNorm)
+    assert_alike(model, twin)
+
+
+def test_timms_sync_conversion_keeps_the_option_of_its_subclass():
+    model = WITH_OPTIONS["a frozen subclass"]()
+    twin, model = copy.deepcopy(model), layers.convert_sync_batchnorm(model)
+    assert isinstance(model[0], layers.SyncBatchNormAct)
+    assert_alike(model, twin)
+
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    def training_step(self, batch):
+        return self.net(batch).sin().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def fit(task, *given, epochs=3):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        callbacks=list(given),
+        enable_checkpointing=False,
+        **quiet,
+    )
+    trainer.fit(task, torch.utils.data.DataLoader(torch.cat([X, X + 1]), batch_size=4))
+
+
+def test_frozen_statistics_survive_lightnings_weight_averaging():
+    task = Task()
+    task.net(X * 3)
+    bt.configure(task, "net.0", frozen=True)
+    before = [layer.running_mean.clone() for layer in (task.net[0], task.net[2])]
+    fit(task, callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, device="cpu"))
+    assert torch.equal(task.net[0].running_mean, before[0])
+    assert not torch.equal(task.net[2].running_mean, before[1])
