@@ -69,8 +69,9 @@ def _guard(tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable]) -> Guar
     def holds(*others: torch.Tensor) -> bool:
         if not check(*others) or ask() != answer:
             return False
-        needed = ends(others) if any(map(_offset, others)) else sizes
-        return all(map(ge, map(_room, map(_storage, others)), needed))  # A storage may have shrunk.
+        if any(map(_offset, others)):  # A storage may have shrunk, so its room is compared.
+            return all(map(ge, map(_room, map(_storage, others)), ends(others)))
+        return all(map(ge, map(_room, map(_storage, others)), sizes))
 
     return holds
 

@@ -122,14 +122,14 @@ class BatchNorm(WithOptions, internals.BatchNormBase):
             return self._normalize(input, residual, mask, None)
         # Adding tuples takes fewer bytecodes than unpacking them.
         arrays = (input,) + vectors + (residual, mask)  # noqa: RUF005
-        if residual is mask and self._bnorm_options is PYTORCH:  # Both are None.
-            options = _options_of(self)
-        else:
+        if residual is not mask or self._bnorm_options is not PYTORCH:  # Usually both are None.
             options = self._in_its_situation(residual, mask)
+        else:
+            options = _options_of(self)
         y = routes.repeat(arrays, options, self._bnorm_record)
-        return (
-            self._normalize(input, residual, mask, Signature(arrays, options)) if y is None else y
-        )
+        if y is None:
+            return self._normalize(input, residual, mask, Signature(arrays, options))
+        return y
 
     def _in_its_situation(self, residual: Maybe, mask: Maybe) -> tuple[object, ...]:
         """Return the signature's options, with what some of them must ask anew on each call."""

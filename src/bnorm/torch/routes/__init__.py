@@ -68,10 +68,13 @@ def repeat(arrays: Arrays, options: object, record: Record | None) -> Maybe:
     x, weight, bias, _, _, _, residual, _ = arrays
     if not record:
         return attach(x, weight, bias, residual, (prepared, prepared.forward(arrays)))
-    if record["recompute"]:
-        with reuse.suspended():
-            done = prepared, prepared.forward(arrays)
-    else:
+    if not record["recompute"]:
+        return watch(
+            attach(x, weight, bias, residual, (prepared, prepared.forward(arrays))),
+            (x, weight, bias),
+            record,
+        )
+    with reuse.suspended():
         done = prepared, prepared.forward(arrays)
     return watch(attach(x, weight, bias, residual, done), (x, weight, bias), record)
 
