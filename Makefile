@@ -85,7 +85,7 @@ $(MODELS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(MODELS)
 	$(MODELS)/bin/python -m pip install --quiet --editable . \
 		torch==2.14.1 torchvision==0.29.1 timm transformers \
-		lightning onnx onnxscript pytest scikit-image scikit-learn
+		lightning onnx onnxscript pytest scikit-image scikit-learn ultralytics
 	touch $@
 
 # These take 1.4 GB, and are kept apart so that the other tests run without them.

@@ -5,6 +5,7 @@
 
 import copy
 import importlib
+import os
 import sys
 from importlib import metadata
 from typing import NamedTuple
@@ -72,6 +73,13 @@ def faster_rcnn_backbone():
     return resnet_fpn_backbone(backbone_name="resnet50", weights=None)
 
 
+def yolo():
+    os.environ["YOLO_OFFLINE"] = "true"
+    from ultralytics.nn.tasks import DetectionModel
+
+    return DetectionModel("yolo11n.yaml", verbose=False)
+
+
 def hf(name, frozen=False, **options):
     def build():
         import transformers
@@ -116,6 +124,7 @@ MODELS = {
     "transformers MobileViT": hf("MobileViTModel"),
     "transformers LeViT": hf("LevitForImageClassification", image_size=64),
     "transformers RT-DETR backbone": hf("RTDetrResNetBackbone"),
+    "ultralytics YOLO11n": yolo,
 }
 
 
@@ -181,7 +190,12 @@ def measure(build, with_exporter=False):
     report = bt.report(fused)
     did = sum(entry.name in could and entry.fused == could[entry.name] for entry in report)
     exported = removed_by_the_exporter(stock.eval(), x[:2]) if with_exporter else None
-    folded = len(bt.report(bt.fold(stock.eval(), x[:2])).folded)
+    other = torch.randn(1, 3, 64, 64, dtype=torch.float64)
+    with torch.no_grad():
+        want = tensors_of(stock.eval()(other))
+        folded = len(bt.report(bt.fold(stock, x[:2])).folded)
+        torch.testing.assert_close(tensors_of(stock(other)), want)
+        torch.testing.assert_close(tensors_of(bt.revert(stock)(other)), want)
     errors = tuple(torch.tensor(errors).amax(0).tolist())
     return Result(len(report), len(could), did, folded, exported, errors)
 
@@ -205,7 +219,8 @@ def main():
     layers, could, did, folded = (sum(each[column] for each in results) for column in range(4))
     exported = sum(each.exported or 0 for each in results)
     print(f"| All {len(names)} | {layers} | {could} | {did} | {folded} | {exported} | | | |\n")
-    print(*(f"{p} {metadata.version(p)}" for p in ("torch", "torchvision", "timm", "transformers")))
+    packages = "torch", "torchvision", "timm", "transformers", "ultralytics"
+    print(*(f"{name} {metadata.version(name)}" for name in packages))
     if did < 0.99 * could or not all(e < TOLERANCE for result in results for e in result.errors):
         sys.exit(f"fewer than 99% fused, or an error is not below {TOLERANCE}")
 

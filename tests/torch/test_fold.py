@@ -13,7 +13,7 @@ from twins import NormAct, network, same
 
 import bnorm
 import bnorm.torch as bt
-from bnorm.torch.tools import folding
+from bnorm.torch.guards import merging
 
 X = torch.linspace(-2, 3, 2 * 4 * 4 * 4).cos().reshape(2, 4, 4, 4)
 
@@ -30,6 +30,7 @@ def folded(model, x=X):
     want = trained(model)(x)
     assert bt.fold(model, x) is model
     same(model(x), want)
+    same(bt.revert(model)(x), want)
     return [entry.reason for entry in bt.report(model)]
 
 
@@ -54,13 +55,14 @@ def test_a_subclass_that_stays_keeps_its_options():
     model[0].frozen = model[2].frozen = True
     assert len(folded(model)) == 1
     want = model(X)
-    same(model.train()(X), want)
+    model[0].train()
+    same(model(X), want)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_types_and_layouts_stay(dtype):
     model = trained(nn.Sequential(nn.Conv2d(4, 6, 3, bias=False), nn.BatchNorm2d(6)))
-    bt.fold(model.to(dtype, memory_format=torch.channels_last), X.to(dtype))
+    bt.revert(bt.fold(model.to(dtype, memory_format=torch.channels_last), X.to(dtype)))
     assert (model[0].weight.dtype, model[0].bias.dtype, type(model[1])) == (
         dtype,
         dtype,
@@ -69,10 +71,10 @@ def test_types_and_layouts_stay(dtype):
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_a_fused_model_comes_out_stock():
+def test_a_fused_model_comes_out_stock_once_it_is_reverted():
     model = bt.fuse(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), network()), recompute=True)
     assert len(folded(model, X[:, :3])) == 1
-    torch.save(model, file := io.BytesIO())
+    torch.save(bt.revert(model), file := io.BytesIO())
     assert b"bnorm." not in file.getvalue()
     same(torch.export.export(model, (X[:, :3],)).module()(X[:, :3]), model(X[:, :3]))
 
@@ -132,17 +134,44 @@ class Padded(nn.Conv2d):
         return F.conv2d(x, self.weight, self.bias)
 
 
-class ByHand(nn.Module):
-    """As PyTorch Geometric's Linear, or with `flipped` as GPT-2's."""
+class Casts(nn.Conv2d):
+    def forward(self, x):
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.conv2d(x, self.weight.type_as(x), bias)
 
-    def __init__(self, flipped):
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.randn(4, 4)), None
-        self.order = (0, 1) if flipped else (1, 0)
+
+class Crops(nn.Conv2d):
+    """As a causal convolution."""
 
     def forward(self, x):
-        y = x @ self.weight.permute(self.order)
-        return y if self.bias is None else y + self.bias
+        return super().forward(x)[:, :, :-2]
+
+
+class HoldsItsNorm(nn.Conv2d):
+    """As detectron2's."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.norm = nn.BatchNorm2d(self.out_channels)
+
+    def forward(self, x):
+        return self.norm(F.conv2d(x, self.weight, self.bias)).relu()
+
+
+class OwnLinear(nn.Module):
+    """As PyTorch Geometric's."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(4, 4)), None
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
+class ByHand(OwnLinear):
+    def forward(self, x):
+        return x @ self.weight.T + (0 if self.bias is None else self.bias)
 
 
 class Shifted(nn.BatchNorm2d):
@@ -161,6 +190,17 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.path(self, x)
+
+
+def require_tensor(x):
+    assert isinstance(x, torch.Tensor)
+    return x
+
+
+def tokens(m, x):
+    """As LeViT."""
+    x = m.conv(x)
+    return m.norm(x.flatten(0, 2)).reshape_as(x)
 
 
 def tied():
@@ -190,17 +230,17 @@ def hooked():
         (tied(), "tied"),
         (hooked(), "hooks"),
         (Net(conv=parametrizations.weight_norm(nn.Conv2d(4, 4, 1))), "parametrized"),
-        (Net(conv=Standardized(4, 4, 3)), "Standardized before it adds behaviour"),
-        (Net(conv=Clamped(4, 4, 1)), "Clamped before it adds behaviour"),
-        (Net(conv=Adapted(4, 4, 1)), "Adapted before it adds behaviour"),
-        (Net(conv=IgnoresItsBias(4, 4, 1, bias=False)), "adds behaviour"),
-        (Net(conv=Switched(4, 4, 1)), "has a branch"),
+        (Net(conv=Standardized(4, 4, 3)), "Standardized before it does arithmetic"),
+        (Net(conv=Clamped(4, 4, 1)), "Clamped before it does arithmetic"),
+        (Net(conv=Adapted(4, 4, 1)), "Adapted before it does arithmetic"),
+        (Net(conv=IgnoresItsBias(4, 4, 1, bias=False)), "in another way"),
+        (Net(conv=Doubled(4, 4, 1)), "Doubled before it does arithmetic"),
+        (Net(tokens, ByHand(), nn.BatchNorm1d(4)), "ByHand before it does arithmetic"),
+        (Net(lambda m, x: m.norm(m.conv(x)) * len(m.norm.running_mean)), "in another way"),
+        (Net(lambda m, x: m.norm(require_tensor(m.conv(x)))), "in another way"),
+        (Net(lambda m, x: m.norm(m.conv(x)[:, [1, 0, 2, 3]])), "does not come straight"),
         (Net(lambda m, x: m.norm(m.conv(x).view(4, 4, 2, 4))), "does not come straight"),
         (Net(lambda m, x: m.norm(m.conv(x).flatten(1)), norm=nn.BatchNorm1d(64)), "channel axis"),
-        (
-            Net(lambda m, x: m.norm(m.conv(x).view(-1, 4)), nn.Conv2d(4, 4, 4), nn.BatchNorm1d(4)),
-            "does not come straight",
-        ),
         (Net(lambda m, x: m.conv(m.norm(x)), nn.Conv2d(4, 4, 3, padding=1)), "pads with zeros"),
         (Net(lambda m, x: m.conv(m.norm(x)), nn.Conv2d(4, 4, 3, padding="same")), "with zeros"),
         (Net(lambda m, x: m.conv(m.norm(x)), nn.ConvTranspose2d(4, 4, 3)), "not come straight"),
@@ -220,12 +260,6 @@ def test_pairs_that_are_left(model, reason):
     assert reason in said
 
 
-def tokens(m, x):
-    """As LeViT."""
-    x = m.conv(x)
-    return m.norm(x.flatten(0, 2)).reshape_as(x)
-
-
 def by_sizes(m, x):
     y = m.conv(x)
     n, c, h, w = y.shape
@@ -236,10 +270,17 @@ def by_sizes(m, x):
 @pytest.mark.parametrize(
     "model",
     [
-        Net(conv=Doubled(4, 4, 1)),
+        Net(conv=Switched(4, 4, 1)),
+        Net(conv=Casts(4, 4, 1)),
+        Net(conv=Casts(4, 4, 1, bias=False)),
+        Net(conv=Crops(4, 4, 3, padding=2)),
+        Net(lambda m, x: m.norm(m.conv(x)[..., 1:]).view(len(x), -1)),
+        Net(lambda m, x: m.conv(x), HoldsItsNorm(4, 4, 1), nn.Identity()),
+        Net(lambda m, x: m.norm(m.conv(x).view(-1, 4)), nn.Conv2d(4, 4, 4), nn.BatchNorm1d(4)),
+        nn.Sequential(Clamped(4, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)),
+        nn.Sequential(IgnoresItsBias(4, 4, 1, bias=False), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)),
         Net(conv=Padded(4, 4, 3, bias=False)),
-        Net(tokens, ByHand(flipped=False), nn.BatchNorm1d(4)),
-        Net(tokens, ByHand(flipped=True), nn.BatchNorm1d(4)),
+        Net(tokens, OwnLinear(), nn.BatchNorm1d(4)),
         Net(tokens, nn.Linear(4, 4), nn.BatchNorm1d(4)),
         Net(lambda m, x: m.norm(m.conv(x).view(-1, 4)), nn.Linear(4, 4), nn.BatchNorm1d(4)),
         Net(by_sizes, norm=nn.BatchNorm1d(4)),
@@ -250,7 +291,6 @@ def by_sizes(m, x):
         nn.Sequential(bt.BatchNorm2d(4, axis=-1, fix_gamma=True), nn.Linear(4, 3)),
         nn.Sequential(DetrFrozenBatchNorm2d(4), nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6)),
     ],
-    ids=range(13),
 )
 def test_through_reshapes_and_into_other_layers(model):
     want = trained(model)(other := torch.randn(3, 4, 4, 4))
@@ -286,264 +326,18 @@ def test_the_report_counts_and_a_state_dict_reloads():
 @pytest.mark.filterwarnings("ignore:bnorm fused nothing")
 @pytest.mark.parametrize("fault", ["training", "different", "fails"])
 def test_an_error_leaves_the_model_as_it_was(fault, monkeypatch):
-    model = bt.fuse(Net(lambda m, x: m.norm(m.conv(x)) * (m.norm.eps if fault == "fails" else 1)))
-    before = copy.deepcopy(trained(model).train(fault == "training").state_dict())
+    calls = iter([1] if fault == "fails" else [1] * 9)
+    model = bt.fuse(Net(lambda m, x: next(calls) * m.norm(m.conv(x))))
+    model.norm.running_mean += 1
+    before = copy.deepcopy(model.train(fault == "training").state_dict())
     if fault == "different":
-        monkeypatch.setattr(folding, "_what_is_left", lambda *given: nn.Tanh())
+        monkeypatch.setattr(merging, "merged", lambda pair, arrays, *old: old)
     with pytest.raises(
         bnorm.Error, match="training mode" if fault == "training" else "left as it was"
     ):
         bt.fold(model, X)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (type(model.norm), model.norm._bnorm_record is None) == (bt.BatchNorm2d, False)
-
-
-class Paths(nn.Module):
-    """Each subclass has a second path, which `flag` chooses."""
-
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
-
-
-class SkipsTheNorm(Paths):
-    def forward(self, x, flag=False):
-        x = self.conv(x)
-        return x if flag else self.norm(x)
-
-
-class CallsTheLayerApart(Paths):
-    def forward(self, x, flag=False):
-        if flag:
-            return self.conv(x)
-        return self.norm(self.conv(x))
-
-
-class CallsTheNormApart(Paths):
-    def forward(self, x, flag=False):
-        if not flag:
-            x = self.conv(x)
-        return self.norm(x)
-
-
-class ComesBetween(Paths):
-    def forward(self, x, flag=False):
-        x = self.conv(x)
-        if flag:
-            x = x.relu()
-        return self.norm(x)
-
-
-class AlsoReturnsIt(Paths):
-    def forward(self, x, flag=False):
-        z = self.conv(x)
-        y = self.norm(z)
-        return y + z if flag else y
-
-
-class ReadsTheBuffers(Paths):
-    def forward(self, x, flag=False):
-        return self.norm.running_mean if flag else self.norm(self.conv(x))
-
-
-class ReadsTheWeight(Paths):
-    def forward(self, x, flag=False):
-        return nn.functional.conv2d(x, self.conv.weight) if flag else self.norm(self.conv(x))
-
-
-class KeepsTheReshape(Paths):
-    def forward(self, x, flag=False):
-        z = self.conv(x).view(2, 4, 2, 8)
-        y = self.norm(z)
-        return y + z if flag else y
-
-
-class KeepsWhatItReshaped(Paths):
-    def forward(self, x, flag=False):
-        z = self.conv(x)
-        y = self.norm(z.view(2, 4, 2, 8)).view_as(z)
-        return y + z if flag else y
-
-
-class ReshapesOtherwise(Paths):
-    def forward(self, x, flag=False):
-        if flag:
-            return self.norm(self.conv(x).view(4, 4, 2, 4))
-        return self.norm(self.conv(x).view(2, 4, 2, 8))
-
-
-class TurnsIt(Paths):
-    def forward(self, x, flag=False):
-        if flag:
-            z = self.conv(x)
-            return self.norm(z.mT)
-        return self.norm(self.conv(x))
-
-
-class HasItsOwnFlatten(Paths):
-    def flatten(self, x, flag):
-        return x.relu() if flag else x
-
-    def forward(self, x, flag=False):
-        return self.norm(self.flatten(self.conv(x), flag))
-
-
-class SkipsTheNormBefore(Paths):
-    def forward(self, x, flag=False):
-        return self.conv(x if flag else self.norm(x))
-
-
-class ReturnsTheNormBefore(Paths):
-    def forward(self, x, flag=False):
-        x = self.norm(x)
-        return x if flag else self.conv(x)
-
-
-def applied(x, layer):
-    return layer(x)
-
-
-class PassesItOn(Paths):
-    def forward(self, x, flag=False):
-        return applied(x, self.conv) if flag else self.norm(self.conv(x))
-
-
-class HasAHelper(Paths):
-    def features(self, x):
-        return self.conv(x)
-
-    def forward(self, x, flag=False):
-        return self.features(x) if flag else self.norm(self.features(x))
-
-
-class Wrapper(nn.Module):
-    """As PyTorch Geometric's BatchNorm."""
-
-    def __init__(self):
-        super().__init__()
-        self.module = nn.BatchNorm2d(4)
-
-    def forward(self, x, flag):
-        if flag:
-            return nn.functional.batch_norm(x, self.module.running_mean, self.module.running_var)
-        return self.module(x)
-
-
-class Wrapped(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm = nn.Conv2d(4, 4, 1), Wrapper()
-
-    def forward(self, x, flag=False):
-        return self.norm(self.conv(x), flag)
-
-
-class Listed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
-
-
-class Indexes(Listed):
-    def forward(self, x, flag=False):
-        return self.body[0](x) if flag else self.body(x)
-
-
-class Slices(Listed):
-    def forward(self, x, flag=False):
-        return self.body[:1](x) if flag else self.body(x)
-
-
-class StopsEarly(Listed):
-    def forward(self, x, flag=False):
-        for layer in self.body:
-            x = layer(x)
-            if flag:
-                break
-        return x
-
-
-@pytest.mark.parametrize("kind", [*Paths.__subclasses__(), Wrapped, *Listed.__subclasses__()])
-def test_a_pair_that_another_path_parts_is_left(kind):
-    model = trained(kind())
-    want = model(X, True)
-    (reason,) = [entry.reason for entry in bt.report(bt.fold(model, X))]
-    assert "on another path" in reason
-    same(model(X, True), want)
-
-
-class Optional(Paths):
-    def forward(self, x, flag=False):
-        x = self.conv(x.to(self.conv.weight.dtype))
-        if self.norm is not None:
-            x = self.norm(x)
-        return x.relu() if flag else x
-
-    def reset_parameters(self):
-        nn.init.zeros_(self.norm.weight)
-
-
-def padded(x, layer):
-    return nn.functional.pad(x, [layer.stride[0]] * 4)
-
-
-class Pads(Paths):
-    """As the MobileNets of transformers."""
-
-    def forward(self, x, flag=False):
-        return self.norm(self.conv(padded(x, self.conv)))
-
-
-class Twice(Paths):
-    def forward(self, x, flag=False):
-        if flag:
-            return self.norm(self.conv(x * 2))
-        return self.norm(self.conv(x if x.dim() == 4 else x[None]))
-
-
-class Bottleneck(Paths):
-    """As torchvision's DenseNet."""
-
-    def narrow(self, x):
-        y = self.conv(x)
-        return y
-
-    def narrow_in_less_memory(self, x):
-        def closure(x):
-            return self.narrow(x)
-
-        return torch.utils.checkpoint.checkpoint(closure, x, use_reentrant=False)
-
-    def forward(self, x, flag=False):
-        if flag:  # noqa: SIM108
-            y = self.narrow_in_less_memory(x)
-        else:
-            y = self.narrow(x)
-        return self.norm(y).relu()
-
-
-class Loops(Listed):
-    def forward(self, x, flag=False):
-        for layer in self.body:
-            x = layer(x)
-        return x
-
-
-class Nested(Paths):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Sequential(nn.ReLU(), self.conv)
-
-    def forward(self, x, flag=False):
-        return self.norm(self.conv(x))
-
-
-@pytest.mark.parametrize("kind", [Optional, Pads, Twice, Bottleneck, Loops, Nested])
-def test_a_pair_that_every_path_keeps_together_is_folded(kind):
-    model = trained(kind())
-    want = model(X, True)
-    assert bt.report(bt.fold(model, X)) == []
-    same(model(X, True), want)
 
 
 def test_a_layer_whose_fold_would_not_be_finite_is_left():
@@ -560,3 +354,40 @@ def test_a_model_that_sorts_near_ties():
     before = model(x)
     assert bt.report(bt.fold(model, x)) == []
     assert (model(x) - before).abs().max() > 10
+
+
+@pytest.mark.parametrize(
+    "exclude", ["1.*", ["1.norm", "none"], lambda name, layer: name == "1.norm"]
+)
+def test_exclude(exclude):
+    model = trained(nn.Sequential(Net(), Net()))
+    want = model[1].conv(X)
+    (entry,) = bt.report(bt.fold(model, X, exclude=exclude))
+    assert (entry.name, entry.reason) == ("1.norm", "it was not folded, as it is excluded")
+    same(model[1].conv(X), want)
+    assert bt.report(bt.fold(model, X)).folded == ("0.norm", "1.norm")
+
+
+def test_an_exclude_that_matches_nothing():
+    with pytest.raises(bnorm.Error, match="exclude='conv' matches no BatchNorm"):
+        bt.fold(Net().eval(), X, exclude="conv")
+
+
+def test_denormal_outputs():
+    model = Net(conv=nn.Conv2d(4, 4, 1, bias=False)).eval()
+    model.norm.running_var.fill_(0.3)
+    assert bt.report(bt.fold(model, X * 1e-43)) == []
+
+
+def test_a_forward_that_counts_its_calls():
+    model = trained(Net(lambda m, x: m.norm(m.conv(x)) * m.calls.add_(1)))
+    model.register_buffer("calls", torch.tensor(0))
+    assert (bt.report(bt.fold(model, X)), model.calls) == ([], 0)
+
+
+def test_under_inference_mode():
+    model = trained(Net())
+    with torch.inference_mode():
+        bt.fold(model, X)
+    model.load_state_dict(model.state_dict())
+    assert model(X).requires_grad

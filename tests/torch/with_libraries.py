@@ -1,4 +1,4 @@
-"""bnorm's layers in the hands of timm and Lightning. `make test-models` runs this."""
+"""bnorm's layers in the hands of timm, Lightning and Ultralytics. `make test-models` runs this."""
 
 import copy
 
@@ -6,6 +6,7 @@ import lightning
 import pytest
 import timm
 import torch
+from architectures import tensors_of, yolo
 from lightning.pytorch import callbacks, plugins
 from timm import layers, utils
 from torch import nn
@@ -100,3 +101,31 @@ def test_frozen_statistics_survive_lightnings_weight_averaging():
     fit(task, callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, device="cpu"))
     assert torch.equal(task.net[0].running_mean, before[0])
     assert not torch.equal(task.net[2].running_mean, before[1])
+
+
+@torch.no_grad()
+def test_all_of_yolo_folds():
+    torch.manual_seed(0)
+    stock = yolo()
+    for layer in stock.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    stock.train()(torch.rand(8, 3, 128, 128))
+    model = bt.fold(copy.deepcopy(stock.eval()), torch.rand(1, 3, 64, 64))
+    assert (len(bt.report(model).folded), bt.report(model)) == (81, [])
+    for shape in (1, 3, 64, 64), (2, 3, 160, 96):
+        x = torch.rand(shape)
+        assert_close(tensors_of(model(x)), tensors_of(stock(x)), rtol=1e-2, atol=1e-2)
+    with pytest.raises(bnorm.Error, match="exclude="):
+        model.fuse(verbose=False)
+
+
+@torch.no_grad()
+def test_a_folded_timm_model_compiles_and_exports():
+    stock, x = timm.create_model("tf_efficientnet_lite0").eval(), torch.randn(2, 3, 32, 32)
+    bt.recalibrate(stock, [torch.randn(32, 3, 32, 32)])
+    model = bt.fold(copy.deepcopy(stock), x)
+    exported = torch.onnx.export(model, (x,), verbose=False).model.graph
+    assert "BatchNormalization" not in {node.op_type for node in exported}
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x), stock(x), rtol=1e-2, atol=1e-2)

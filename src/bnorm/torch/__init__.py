@@ -9,6 +9,10 @@ except ModuleNotFoundError as error:
 
 from bnorm.torch import hooks, migration
 from bnorm.torch.conversion import configure, convert, fuse, revert
+from bnorm.torch.guards import refuse_to_save
+from bnorm.torch.guards.pairs import LayerGuard, Pair
+from bnorm.torch.guards.seals import Array, after_call, before_call
+from bnorm.torch.guards.states import load_folded
 from bnorm.torch.layers import base
 from bnorm.torch.layers.functional import batch_norm
 from bnorm.torch.layers.modules import (
@@ -56,6 +60,7 @@ for _pickled in (
     *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
     *(SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d),
     *(RevertedSyncBatchNorm, new_patched),
+    *(Pair, LayerGuard, Array, before_call, after_call, load_folded, refuse_to_save),
 ):
     _pickled.__module__ = __name__
 

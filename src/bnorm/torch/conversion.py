@@ -7,7 +7,7 @@ hooks and training flag, in every place that shares it.
 import fnmatch
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -15,13 +15,13 @@ from torch import nn
 from bnorm.definition import conventions
 from bnorm.definition.activations import TABLE
 from bnorm.errors import BadTypeError, BadValueError, UnsupportedError
-from bnorm.torch import internals
+from bnorm.torch import guards, internals
 from bnorm.torch.fusion import records
 from bnorm.torch.layers import base, swap
 from bnorm.torch.layers.base import Layer, WithOptions, is_converted, modules_of
 from bnorm.torch.options import OPTIONS, checked, switched_on
 
-Where = str | Callable[[str, nn.Module], object] | None
+Where = str | Sequence[str] | Callable[[str, nn.Module], object] | None
 
 
 def _convert_all(model: nn.Module, with_subclasses: bool) -> list[nn.Module]:
@@ -29,7 +29,7 @@ def _convert_all(model: nn.Module, with_subclasses: bool) -> list[nn.Module]:
     modules = modules_of(model)
     for module in modules:
         swap.convert_layer(module, with_subclasses)
-    ours = [*filter(is_converted, modules)]
+    ours = [each for each in modules if is_converted(each) and swap.is_layer(each)]
     if not ours:
         layers = filter(swap.is_layer, modules)
         reasons = {swap.obstacle(layer) or "only fuse takes subclasses" for layer in layers}
@@ -93,7 +93,9 @@ def revert(model: nn.Module) -> nn.Module:
     """Give back PyTorch's own modules and the model's own classes, in place. No output changes.
 
     A layer with an option becomes a subclass of PyTorch's that keeps it. Someone else's subclass
-    that bnorm synchronizes, or has given an option, stays bnorm's.
+    that bnorm synchronizes, or has given an option, stays bnorm's. A folded model loses its
+    guards, and has `Identity` for its BatchNorms. From then on nothing checks that its pairs stay
+    together.
 
     Args:
         model: Any module.
@@ -104,7 +106,8 @@ def revert(model: nn.Module) -> nn.Module:
     Raises:
         bnorm.Error: If `model` is not a module.
     """
-    for module in modules_of(model):
+    guards.remove(modules := modules_of(model))
+    for module in modules:
         if isinstance(module, Layer):
             module._bnorm_revert()
     return model
@@ -112,12 +115,13 @@ def revert(model: nn.Module) -> nn.Module:
 
 def matcher(where: Where, argument: str = "where") -> Callable[[str, nn.Module], object]:
     """Return a function of a layer's name and the layer, which says whether to choose it."""
-    if where is None or isinstance(where, str):
-        return lambda name, layer: where is None or fnmatch.fnmatchcase(name, where)
+    patterns = ["*"] if where is None else [where] if isinstance(where, str) else where
+    if isinstance(patterns, list | tuple) and all(isinstance(each, str) for each in patterns):
+        return lambda name, layer: any(fnmatch.fnmatchcase(name, each) for each in patterns)
     if isinstance(where, nn.Module) or not callable(where):
         raise BadTypeError(
             f"{argument} is of type {type(where).__name__}; pass a pattern such as 'backbone.*', "
-            "or a function of a layer's name and the layer"
+            "a list of those, or a function of a layer's name and the layer"
         )
     return where
 
@@ -154,8 +158,9 @@ def configure(model: nn.Module, where: Where = None, **options: Any) -> nn.Modul
 
     Args:
         model: Any module.
-        where: A shell pattern on a layer's name, such as "backbone.*", or a function of the name
-            and the layer that returns whether to choose it. By default all layers are chosen.
+        where: A shell pattern on a layer's name, such as "backbone.*", a list of those, or a
+            function of the name and the layer that returns whether to choose it. By default all
+            layers are chosen.
         **options: `momentum`, and any of the options of `BatchNorm2d`, such as `frozen`, `ghost`,
             `renorm`, `skip_nonfinite` and `update_once`. False or None switches one off, except
             that a momentum of None is a plain average.

@@ -9,6 +9,7 @@ import functools
 import operator
 import random
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from operator import call
 from types import FrameType
@@ -66,6 +67,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_hook(module: nn.Module, function: object) -> bool:
+    return function in module._forward_hooks.values()
+
+
 def remove_forward_hooks(module: nn.Module, *functions: object) -> list[object]:
     """Remove these hooks, or all if none is named, and return those that were there.
 
@@ -77,6 +82,26 @@ def remove_forward_hooks(module: nn.Module, *functions: object) -> list[object]:
             removed.append(hooks.pop(key))
             module._forward_hooks_always_called.pop(key, None)
     return removed
+
+
+Tables = tuple[dict[str, Any], dict[str, Any]]
+
+
+def swap_tables(module: nn.Module, new: Tables) -> Tables:
+    """Give a module other parameters and buffers, and return those that it had."""
+    old = module._parameters, module._buffers
+    vars(module).update(_parameters=new[0], _buffers=new[1])
+    return old
+
+
+# The method by which a module takes its own part of a state dict. Its hooks cannot replace it.
+LOAD_OWN_STATE = "_load_from_state_dict"
+
+
+def running_modules() -> set[nn.Module]:
+    """Return the modules whose calls have begun on this thread, and have not ended."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return {f.f_locals["self"] for f in frames if f.f_code.co_qualname == "Module._call_impl"}
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -13,8 +13,13 @@ from bnorm.torch.layers.modules import OURS, STOCK, SYNCHRONIZED, SyncBatchNorm
 from bnorm.torch.layers.patched import Patched, patched_class
 
 
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether it is one of PyTorch's or a subclass. One that `fold` has emptied does not count."""
+    return isinstance(module, internals.BatchNormBase) and "_bnorm_guard" not in vars(module)
+
+
 def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, internals.BatchNormBase) or frozen_layers.looks_frozen(module)
+    return is_batch_norm(module) or frozen_layers.looks_frozen(module)
 
 
 def obstacle(layer: nn.Module) -> str | None:
@@ -74,7 +79,7 @@ def convert_sync_batchnorm(
     Raises:
         bnorm.Error: If a layer's forward has been replaced. Nothing has then been changed.
     """
-    layers = [m for m in modules_of(module) if isinstance(m, internals.BatchNormBase)]
+    layers = [*filter(is_batch_norm, modules_of(module))]
     for layer in layers:
         if not isinstance(layer, Layer) and (why := obstacle(layer)):
             raise BadTypeError(f"{layer} cannot be synchronized: {why}")

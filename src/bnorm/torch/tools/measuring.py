@@ -20,6 +20,7 @@ from bnorm.definition.conventions import CONVENTIONS
 from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals, routes
+from bnorm.torch.layers import swap
 from bnorm.torch.layers.base import options_of
 from bnorm.torch.layers.modules import BatchNorm
 from bnorm.torch.layers.patched import recognize
@@ -192,11 +193,11 @@ def _own_moments(name: str, layer: Any, args: Any, old: Tensor) -> Tensor:
 
 
 def _is_measured(module: nn.Module) -> bool:
-    if not (isinstance(module, internals.BatchNormBase) and module.training):
+    if not (swap.is_batch_norm(module) and module.training):
         return False
     is_frozen = options_of(module).frozen
     has_statistics = module.running_mean is not None and module.running_var is not None
-    return module.track_running_stats and has_statistics and not is_frozen
+    return bool(module.track_running_stats) and has_statistics and not is_frozen
 
 
 def _put_back(buffers: dict[str, Tensor], name: str, tensor: Tensor, values: Tensor) -> None:

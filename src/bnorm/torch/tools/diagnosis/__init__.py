@@ -58,7 +58,9 @@ def _observed(model: nn.Module, batch: Any, call: feeding.Call, by: Observation)
         for module in model.modules() if by.with_dropout else ():
             # Dropout, stochastic depth and added noise are modules that hold nothing.
             parts = (*module.children(), *module.parameters(False), *module.buffers(False))
-            module.training |= not parts and not swap.is_layer(module)
+            module.training |= not (
+                parts or swap.is_layer(module) or "_bnorm_guard" in vars(module)
+            )
         by.begin_forward()
         with by:
             return _outputs(model, batch, call)

@@ -4,9 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import gc
-import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,23 +13,22 @@ from torch import Tensor, nn
 
 from bnorm.torch import internals
 from bnorm.torch.fusion import aliases
+from bnorm.torch.guards import reshapes, seals
+from bnorm.torch.guards.pairs import FUNCTIONS
+from bnorm.torch.guards.reshapes import Channels
 from bnorm.torch.layers import swap
 from bnorm.torch.layers.base import options_of
-from bnorm.torch.tools.folding import bytecode, linearity, reshapes
-from bnorm.torch.tools.folding.paths import Method, Site
-from bnorm.torch.tools.folding.reshapes import Channels
 
-_LIKE_ANOTHER = {getattr(Tensor, name) for name in reshapes.LIKE_ANOTHER}
+_CASTS = {getattr(Tensor, name) for name in seals.CASTS}
 
 
 @dataclasses.dataclass
 class Output:
     """One module's result, together with its reshapes."""
 
-    maker: Any
-    shape: tuple[int, ...]
+    maker: nn.Module
+    function: str | None  # It names the convolution or the product that gave a layer's result.
     dtype: torch.dtype
-    axis: int
     keeps_strides: bool  # Whatever can view the result could also view the module's input.
     users: set[nn.Module] = dataclasses.field(default_factory=set)
     tensors: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
@@ -49,13 +47,17 @@ class Given(NamedTuple):
     """What a module was called with."""
 
     arguments: int = 0
-    shape: tuple[int, ...] = ()  # This and the rest describe the first argument.
+    rank: int = 0  # This and the rest describe the first argument.
     strides: tuple[int, ...] | None = None  # It is None if the tensor is contiguous.
     source: Source | None = None
 
 
-def channel_axis(norm: nn.Module, rank: int) -> int:
-    return options_of(norm).axis % rank
+def feature_axis(layer: nn.Module) -> int | None:
+    """Return the axis, from the end, on which a layer's features would lie."""
+    weight = internals.parameters(layer).get("weight", None)
+    if weight is None and torch.nn.utils.parametrize.is_parametrized(layer, "weight"):
+        return -1
+    return None if weight is None or weight.dim() < 2 else 1 - weight.dim()
 
 
 def _is_dense(value: object) -> bool:
@@ -68,22 +70,26 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_built and is_plain else 0
 
 
+def _own_tensors(module: nn.Module) -> tuple[Tensor, ...]:
+    return *module.parameters(recurse=False), *module.buffers(recurse=False)
+
+
 class Watch(torch.overrides.TorchFunctionMode):
     """It notes which module was running when a result, or a module's own tensor, was used."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self._running = model, [model]
-        self.sites = collections.defaultdict[nn.Module, set[Site]](set)
         self.calls = collections.Counter[nn.Module]()
         self.given = collections.defaultdict[nn.Module, Given](Given)
         self.outputs: dict[nn.Module, Output] = {}
         # These are the functions and the children that each module called, in order.
-        self.steps = collections.defaultdict[nn.Module, list[Any]](list)
+        self.steps = collections.defaultdict[nn.Module, list[object]](list)
+        self._computes = set[nn.Module]()  # These do arithmetic on their own parameters.
         self._sources: dict[int, tuple[weakref.ref[Tensor], Source]] = {}
         self._owners = collections.defaultdict[int, set[nn.Module]](set)  # by storage
         for module in model.modules():
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            for tensor in _own_tensors(module):
                 self._owners[_storage(tensor)].add(module)
         self._owners.pop(0, None)
 
@@ -95,63 +101,58 @@ class Watch(torch.overrides.TorchFunctionMode):
         source.output.tensors.append(reference := weakref.ref(tensor))
         self._sources[id(tensor)] = reference, source
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _start(self, module: nn.Module, result: Tensor, axis: int, function: str | None) -> None:
+        keeps_strides = self.given[module].strides in (None, result.stride())
+        output = self.outputs[module] = Output(module, function, result.dtype, keeps_strides)
+        self._follow(result, Source(output, Channels(axis)))
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> object:
         result = func(*args, **(kwargs := kwargs or {}))
         if func in aliases.METADATA or func is internals.ASSERT:
             return result
         user = self._running[-1]
         self.steps[user].append(func)
         if args and (source := self._source(args[0])):
-            # Someone may switch a dropout back on, so only one that can never drop is passed over.
-            if func in aliases.DROPOUTS and kwargs.get("p") == 0 and result is args[0]:
+            if reshapes.drops_nothing(func, kwargs) and result is args[0]:
                 return result
-            is_reshape = func in reshapes.FUNCTIONS
-            if is_reshape and (
-                moved := reshapes.after(source.channels, func, args, kwargs, result)
+            if func in reshapes.FUNCTIONS and (
+                moved := reshapes.after(source.channels, func, args[0], args[1:], result)
             ):
                 self._follow(result, Source(source.output, moved))
                 return result
-        for value in args[:1] if func in _LIKE_ANOTHER else internals.leaves((args, kwargs)):
+        for value in (
+            args[:1] if func in reshapes.LIKE_ANOTHER else internals.leaves((args, kwargs))
+        ):
             if source := self._source(value):
                 source.output.users.add(user)
             elif isinstance(value, Tensor) and _storage(value) in self._owners:
                 self._owners[_storage(value)].add(user)
+                self._computes.update(() if func in FUNCTIONS or func in _CASTS else (user,))
+        is_layer = func in FUNCTIONS and user not in self._computes and _is_dense(result)
+        if is_layer and (axis := feature_axis(user)) is not None:
+            self._start(user, result, axis, FUNCTIONS[func])
         return result
 
-    def _caller(self) -> Site:
-        """Return the instruction that called the module whose hook is running."""
-        frame: Any = inspect.currentframe()
-        while frame.f_globals.get("__name__") in (__name__, nn.Module.__module__):
-            frame = frame.f_back
-        code = bytecode.code_of(frame.f_code)
-        owner = frame.f_locals.get(bytecode.name_of_self(frame.f_code))
-        method = Method(owner if isinstance(owner, nn.Module) else self._running[-1], code)
-        return Site(method, code.call_at(frame.f_lasti))
-
-    def _enter(self, module: nn.Module, args: Any, keywords: Any) -> None:
+    def _enter(self, module: nn.Module, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         self.steps[self._running[-1]].append(module)
-        if module is not self.model:
-            self.sites[module].add(self._caller())
         self._running.append(module)
         self.calls[module] += 1
         given = [each for each in (*args, *keywords.values()) if each is not None]
         if given and _is_dense(x := given[0]):
             strides = None if x.is_contiguous() else x.stride()
-            self.given[module] = Given(len(given), x.shape, strides, self._source(x))
+            self.given[module] = Given(len(given), x.dim(), strides, self._source(x))
 
-    def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
+    def _leave(self, module: nn.Module, args: object, result: Tensor) -> None:
         self._running.pop()
         if not _is_dense(result) or result.dim() == 0:
             return
+        source, axis = self._source(result), feature_axis(module)
         if swap.is_layer(module):
-            axis = channel_axis(module, result.dim())
-        elif (axis := linearity.feature_axis(module, result.dim())) < 0:
-            return
-        keeps_strides = self.given[module].strides in (None, result.stride())
-        output = self.outputs[module] = Output(
-            module, result.shape, result.dtype, axis, keeps_strides
-        )
-        self._follow(result, Source(output, Channels(axis)))
+            self._start(module, result, options_of(module).axis, None)
+        elif axis is not None and source is None:
+            self._start(module, result, axis, None)
 
     def run(self, call: Callable[[], list[Tensor]]) -> list[Tensor]:
         with contextlib.ExitStack() as stack:
@@ -174,5 +175,4 @@ class Watch(torch.overrides.TorchFunctionMode):
 
     def is_shared(self, module: nn.Module) -> bool:
         """Whether another module has, or has used, one of this one's tensors."""
-        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        return any(self._owners.get(_storage(each), set()) - {module} for each in own)
+        return any(self._owners.get(_storage(t), set()) - {module} for t in _own_tensors(module))
