@@ -5,6 +5,7 @@ the class. The first module seals its result, and the second opens it.
 """
 
 import dataclasses
+import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -15,7 +16,6 @@ from torch.compiler import is_dynamo_compiling
 
 from bnorm.errors import BadValueError, UnsupportedError
 from bnorm.torch import internals
-from bnorm.torch.guards.reshapes import Channels
 from bnorm.torch.guards.seals import Array, Result, fail, opened, refuse
 from bnorm.torch.layers.base import options_of
 from bnorm.torch.layers.modules import BatchNorm
@@ -115,9 +115,12 @@ class LayerGuard:
             input = opened(input, self.takes, self.axis, can_repeat=True)
             if pads_with_zeros(self.layer):
                 refuse(self.takes.name, _REPLACED)
+        own, arrays = self.layer.__dict__, self.layer._parameters
+        if "weight" not in own or "bias" not in own or (bias := arrays["bias"]) is None:
+            refuse(self.name, _REPLACED)
         compute: Any = F.linear if self.axis == -1 else self.layer._conv_forward
-        y = compute(input, self.array("weight"), self.array("bias"))
-        return y if self.gives is None else Result(self.gives, y, Channels(self.axis))
+        y = compute(input, arrays["weight"], bias)
+        return y if self.gives is None else Result(self.gives, y, self.axis)
 
     def intercept(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Result:
         pair = self.gives
@@ -128,7 +131,7 @@ class LayerGuard:
                 values = weight._tensor()  # type: ignore[attr-defined]
                 shift = self.array("bias").to(values) if bias is None else bias._tensor()  # type: ignore[attr-defined]
                 y = function(x, values, shift, *rest, **keywords)
-                return Result(pair, y, Channels(self.axis))
+                return Result(pair, y, self.axis)
         refuse(self.name, "computes with that layer's weight or bias in another way")
 
     def _is_own(self, seal: object, name: str) -> bool:
@@ -165,11 +168,14 @@ class Pair:
         # While the rank and these are as in the example, the forward takes the example's path.
         names = _names_in_forward(norm) | {"training", "eps"}
         self.settings = {n: own[n] for n in names if isinstance(own.get(n, ...), _SIMPLE)}
-        self.fixed = self.settings | self.seals
-        names -= {*_HARMLESS, "eps", *self.fixed, *internals.children(norm)}
+        fixed = self.settings | self.seals
+        self.fixed_in, self.fixed = operator.itemgetter(*fixed), tuple(fixed.values())
+        names -= {*_HARMLESS, "eps", *fixed, *internals.children(norm)}
         # A frozen layer's own arithmetic cannot run on seals.
         self.has_one_path = not (names and isinstance(norm, internals.BatchNormBase))
         self.is_ours = isinstance(norm, BatchNorm)
+        is_direct = self.function is not None and self.rank + guard.axis == 1
+        self.quick_rank = self.rank if is_direct and self.has_one_path and not self.is_ours else 0
         own.update(self.seals, _bnorm_guard=self, **{n: getattr(self, n) for n in self._METHODS})
 
     _METHODS = ("forward", "extra_repr", "state_dict", "__prepare_scriptable__")
@@ -217,7 +223,7 @@ class Pair:
         if x.shape[axis] != self.channels:
             refuse(self.name, "gives it another number of channels")
         # The caller may write over x before the layer reads it.
-        return Result(self, x.clone(memory_format=internals.result_format(x)), Channels(axis))
+        return Result(self, x.clone(memory_format=internals.result_format(x)), axis)
 
     def _needs_own_forward(self, args: Sequence[Any], keywords: Mapping[str, object]) -> bool:
         self._check()
@@ -234,19 +240,29 @@ class Pair:
         return False
 
     def forward(self, *args: Any, **keywords: object) -> object:
-        # One comparison of two tables settles the usual call. The compiler cannot follow it.
-        is_usual = (
-            not (keywords or self.is_ours or is_dynamo_compiling())
-            and self.has_one_path
-            and len(args) == 1
-            and args[0].ndim == self.rank
-            and self.fixed.items() <= self.norm.__dict__.items()
-        )
-        if not is_usual and self._needs_own_forward(args, keywords):
+        """Between convolutions Python runs with cold caches, so the usual call comes first."""
+        own = self.norm.__dict__
+        try:
+            (seal,) = args
+            is_usual = (
+                seal._guard is self
+                and seal._is_fresh
+                and (x := seal._value).ndim == self.quick_rank
+                and not (keywords or is_dynamo_compiling())
+                and self.fixed_in(own) == self.fixed
+            )
+        except (ValueError, AttributeError, KeyError):
+            is_usual = False
+        if is_usual:
+            seal._is_fresh = False
+        elif self._needs_own_forward(args, keywords):
             return type(self.norm).forward(self.norm, *args, **keywords)
-        x = self._normalized(args[0])
+        else:
+            x = self._normalized(args[0])
         for name in self.children:
-            x = self.norm._modules[name](x)
+            child = own["_modules"][name]
+            if type(child) is not nn.Identity or internals.has_forward_hooks(child):
+                x = child(x)
         return x if self.activation is None else self.activation(x)
 
     def intercept(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:

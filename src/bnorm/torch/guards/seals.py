@@ -140,43 +140,53 @@ class Array(Seal):
 
 
 class Result(Seal):
-    """What the first half has computed, or a reshape of that."""
+    """What the first half has computed."""
 
     _what = "the result that passes between the two"
-    _origin: "Result | None" = None
-    _is_spent = False  # Once it is opened, the model may write over its values.
+    _is_fresh = True  # Once it is opened, the model may write over its values.
 
-    def __init__(self, guard: Guard, value: Tensor, channels: Channels) -> None:
-        self._guard, self._value, self._channels = guard, value, channels
+    def __init__(self, guard: Guard, value: Tensor, axis: int) -> None:
+        self._guard, self._value, self._axis = guard, value, axis
 
     def _tensor(self) -> Tensor:
         return self._value
 
+    def _whence(self) -> tuple["Result", Channels]:
+        """Return the seal as it was first made, and where the channels lie now."""
+        return self, Channels(self._axis)
+
     def _reshaped(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> "Result":
-        value = function(self._value, *args, **kwargs)
-        if (channels := reshapes.after(self._channels, function, self._value, args, value)) is None:
+        (first, before), value = self._whence(), function(self._value, *args, **kwargs)
+        if (channels := reshapes.after(before, function, self._value, args, value)) is None:
             self._refuse()
-        seal = Result(self._guard, value, channels)
-        seal._origin = self if self._origin is None else self._origin
-        return seal
+        return _Reshaped(first, value, channels)
 
     def __getitem__(self, index: object) -> "Result":
         return self._reshaped(Tensor.__getitem__, index)
 
 
+class _Reshaped(Result):
+    _is_fresh = False  # Only the first seal knows.
+
+    def __init__(self, first: Result, value: Tensor, channels: Channels) -> None:
+        self._guard, self._value, self._first, self._channels = first._guard, value, first, channels
+
+    def _whence(self) -> tuple[Result, Channels]:
+        return self._first, self._channels
+
+
 def opened(seal: object, guard: Guard, axis: int, can_repeat: bool = False) -> Tensor:
     """Return the values of a result that this guard sealed, if its channels lie on this axis."""
-    if type(seal) is not Result or seal._guard is not guard:
+    if not isinstance(seal, Result) or seal._guard is not guard:
         refuse(guard.name, "gives the second of the two something else than the first one's result")
-    x, (at, repeats, _), origin = seal._value, seal._channels, seal._origin
+    x, (first, (at, repeats, _)) = seal._value, seal._whence()
     if (at - axis) % x.dim() or (repeats > 1 and not can_repeat):
         refuse(guard.name, "has the channels of the two on different axes")
-    first = seal if origin is None else origin
-    if first._is_spent:
+    if not first._is_fresh:
         seal._refuse()
-    first._is_spent = True
+    first._is_fresh = False
     # A crop leaves gaps, which a BatchNorm's result does not have.
-    return x if origin is None else x.contiguous(memory_format=internals.result_format(x))
+    return x if first is seal else x.contiguous(memory_format=internals.result_format(x))
 
 
 def _reader(name: str) -> property:
