@@ -84,7 +84,7 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 $(MODELS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(MODELS)
 	$(MODELS)/bin/python -m pip install --quiet --editable . \
-		torch==2.14.1 torchvision==0.29.1 timm transformers \
+		torch==2.14.1 torchvision==0.29.1 timm transformers accelerate \
 		lightning onnx onnxscript pytest scikit-image scikit-learn ultralytics
 	touch $@
 

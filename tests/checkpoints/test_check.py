@@ -28,6 +28,7 @@ from bnorm.checkpoints.health import findings
         ({"fix_gamma": True, "weight": [np.nan, 1]}, ["warning hidden_gamma"]),
         ({"fix_gamma": True, "weight": [1, 1]}, []),
         ({"eps": 1e-3}, ["note eps_not_pytorchs"]),
+        ({"eps": 16.0, "running_var": [0.09, 1]}, ["warning misplaced_eps"]),
         ({"eps": float(np.float32(1e-5))}, []),
         (
             {"eps": 1e-9, "running_var": [1e-8, 1]},

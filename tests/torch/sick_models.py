@@ -47,6 +47,26 @@ def test_photographs_get_no_finding(resnet, photographs):
     assert diagnosis.findings == []
 
 
+@pytest.mark.parametrize("size", [2, 16])
+@torch.no_grad()
+def test_recalibrate_comes_close_on_a_deep_network(resnet, photographs, size):
+    """The batches of 16 are sorted by their brightness."""
+    x = F.interpolate(torch.cat(photographs[:2]), 64, mode="area")
+    x = (x[x.mean((1, 2, 3)).argsort()] - MEAN) / DEVIATION
+    model, errors = bt.recalibrate(copy.deepcopy(resnet), x.split(size)), []
+
+    def compare(layer, args):
+        var, mean = torch.var_mean(args[0], (0, 2, 3))
+        var, own = var + layer.eps, layer.running_var + layer.eps
+        errors.extend([(mean - layer.running_mean) / var.sqrt(), (var / own).log() / 2])
+
+    for entry in bt.report(model):
+        model.get_submodule(entry.name).register_forward_pre_hook(compare)
+    model(x)
+    print(f"\nthe worst channel is {(worst := torch.cat(errors).abs().max()):.1e} away", end=" ")
+    assert worst < 0.02
+
+
 WRONG = {"0 to 255": lambda x: x * 255, "0 to 1": lambda x: x, "-1 to 1": lambda x: 2 * x - 1}
 
 

@@ -114,20 +114,48 @@ def recalibrating():
     model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(1, device=DEVICE))
     bt.recalibrate(model, ([column(0, 2)], [column(4, 6), column(8, 10)], [])[RANK])
     assert (model.module.running_mean.item(), model.module.running_var.item()) == (5, 14)
-    with pytest.raises(bnorm.Error if RANK else ValueError, match="rank 0" if RANK else "1 value"):
-        bt.recalibrate(model, [column(*range(1 + RANK))])
+    with pytest.raises(bnorm.Error if RANK else ValueError, match="rank 0" if RANK else "2D or 3D"):
+        bt.recalibrate(model, [column(1, 2) if RANK else column(1, 2)[0]])
 
 
 def recalibrating_synchronized_layers():
     for convert in nn.SyncBatchNorm, bt.SyncBatchNorm:
         stock = nn.Sequential(nn.BatchNorm1d(1), nn.ReLU(), nn.BatchNorm1d(1)).to(DEVICE)
         model = convert.convert_sync_batchnorm(copy.deepcopy(stock))
-        bt.recalibrate(model, [column(0, 2, 4, 6, 8, 30).chunk(3)[RANK]])
+        bt.recalibrate(model, [column(0, 2, 4, 6, 8, 30).chunk(3)[RANK]], exact=False)
         stock[0].momentum = stock[2].momentum = 1.0
         stock(column(0, 2, 4, 6, 8, 30).to(DEVICE))
         same(*((each[2].running_mean, each[2].running_var) for each in (model, stock)))
         bt.recalibrate(model, ([column(0, 2)], [column(4, 6), column(8, 10)], [])[RANK])
         assert (model[0].running_mean.item(), model[0].running_var.item()) == (5, 14)
+
+
+def recalibrating_layer_by_layer():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    stock = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 3), nn.ReLU(), nn.BatchNorm1d(3))
+    stock, x = stock.to(DEVICE), column(*range(12)).to(DEVICE)
+    want = bt.recalibrate(copy.deepcopy(stock), [x] if RANK == 0 else [])[3]
+    sharded = fully_shard(copy.deepcopy(stock), mesh=init_device_mesh(x.device.type, (3,)))
+    for model in copy.deepcopy(stock), nn.SyncBatchNorm.convert_sync_batchnorm(stock), sharded:
+        bt.recalibrate(model, x.chunk(3)[RANK].chunk(2))
+        same((model[3].running_mean, model[3].running_var), (want.running_mean, want.running_var))
+    sharded(x).sum().backward()
+
+
+def blocks():
+    x, counts = column(0, 2, 4, 6, 8, 30, 1, 3, 5, 7, 9, 99).to(DEVICE), torch.arange(12) < 11
+    layer = bt.SyncBatchNorm(1, momentum=1.0, device=DEVICE)
+    with bt.accumulate(layer):
+        for rows in torch.arange(12).chunk(2):
+            with bt.masked(layer, counts[rows := rows.chunk(3)[RANK]]):
+                layer(x[rows])
+    with bt.no_update(layer):
+        same(layer(x.chunk(3)[RANK]), ((x - x.mean()) / x.std(correction=0)).chunk(3)[RANK])
+    same((layer.running_mean, layer.running_var), (x[:11].mean(0), x[:11].var(0)))
+    assert layer.num_batches_tracked == 1
 
 
 def a_subclass_that_cannot_be_synchronized():

@@ -59,7 +59,8 @@ def test_other_data_blames_the_first_layer(other):
     model, batches = settled(mlp(), data()), data(**other)
     diagnosis = bt.diagnose(model, iter(batches))
     assert found(diagnosis) == [("mismatch", "1")]
-    assert "bnorm.torch.recalibrate(model, batches)" in str(diagnosis)
+    assert "pass loss=" in diagnosis.findings[0].advice
+    assert (diagnosis.findings[0].cure, diagnosis.trials) == (None, {})
     assert found(bt.diagnose(bt.recalibrate(model, batches), batches)) == []
 
 

@@ -48,7 +48,7 @@ def test_options_masks_and_a_far_mean():
 
 def test_frozen_and_uncalled_layers_are_left():
     model = nn.Sequential(
-        bt.BatchNorm1d(1, frozen=True), nn.BatchNorm1d(1).eval(), nn.LazyBatchNorm1d()
+        bt.BatchNorm1d(1, frozen=True), nn.BatchNorm1d(1).eval(), nn.BatchNorm1d(1)
     )
     model[0].unused = nn.BatchNorm1d(1)
     bt.recalibrate(model, BATCHES)

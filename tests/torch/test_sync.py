@@ -25,6 +25,8 @@ SCENARIOS = [
     "masked",
     "recalibrating",
     "recalibrating_synchronized_layers",
+    "recalibrating_layer_by_layer",
+    "blocks",
     "a_subclass_that_cannot_be_synchronized",
     "without_kernels",
     "left_to_pytorch_on_a_gpu",

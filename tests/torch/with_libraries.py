@@ -1,11 +1,14 @@
 """bnorm's layers in the hands of timm, Lightning and Ultralytics. `make test-models` runs this."""
 
 import copy
+import re
+from pathlib import Path
 
 import lightning
 import pytest
 import timm
 import torch
+import transformers
 from architectures import tensors_of, yolo
 from lightning.pytorch import callbacks, plugins
 from timm import layers, utils
@@ -129,3 +132,46 @@ def test_a_folded_timm_model_compiles_and_exports():
     assert "BatchNormalization" not in {node.op_type for node in exported}
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_close(compiled(x), stock(x), rtol=1e-2, atol=1e-2)
+
+
+def recipe(word):
+    """Run the block of the manual's page on statistics that has this word."""
+    page = (Path(__file__).parents[2] / "docs" / "statistics.md").read_text()
+    (block,) = [each for each in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if word in each]
+    exec(block, scope := {"bnorm": bnorm})
+    return scope["Statistics"]
+
+
+class Tuned(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.BatchNorm1d(2))
+        self.head = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    def forward(self, x, labels=None):
+        y = self.head(self.backbone(x))
+        return y if labels is None else {"loss": nn.functional.cross_entropy(y, labels)}
+
+    def training_step(self, batch, index):
+        return self(*batch)["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("library", ["lightning", "transformers"])
+def test_the_manuals_callbacks(library, tmp_path):
+    model, x, labels = Tuned(), torch.randn(32, 2) * 3 + 1, torch.arange(32) % 2
+    if library == "lightning":
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(max_epochs=2, callbacks=[recipe(library)()], **quiet)
+        trainer.fit(model, torch.utils.data.DataLoader([*zip(x, labels, strict=True)], 8))
+    else:
+        rows = [{"x": row, "labels": label} for row, label in zip(x, labels, strict=True)]
+        arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+        transformers.Trainer(
+            model, arguments, train_dataset=rows, callbacks=[recipe(library)()]
+        ).train()
+    assert not model.backbone[0].running_mean.any()
+    assert_close(model.head[1].running_var, model.head[0](model.backbone(x)).var(0))

@@ -13,6 +13,8 @@ from bnorm.layer import BatchNorm
 LEVELS = ERROR, WARNING, NOTE, OK = "error", "warning", "note", "ok"
 _MOST_HALF = 65504
 _USUAL_EPS = 1e-5  # PyTorch's default, and the least that cuDNN took before 7.5
+_LARGEST_EPS = 1e-3  # No framework has a larger default.
+_MISPLACED_EPS = 0.0999  # It allows for the rounding of 0.1, which is the usual momentum.
 _MEASURE_AGAIN = "measure the statistics again, as bnorm.torch.recalibrate(model, batches) does"
 # With more than this share of their starting values in them, statistics have not settled.
 MOST_OF_START = 0.1
@@ -83,7 +85,7 @@ def _unsettled(layer: BatchNorm) -> Iterator[Finding]:
 
 def _dead(layer: BatchNorm, weight: np.ndarray, var: np.ndarray) -> Iterator[Finding]:
     """Weight decay kills some channels of most trained networks, so a few are only a note."""
-    flat, off = (var >= 0) & (var < layer.eps / 100), weight == 0
+    flat, off = (var >= 0) & (var < min(layer.eps, _LARGEST_EPS) / 100), weight == 0
     what = f"the variance is far below eps in {_share(flat)}"
     # A live channel beside them shows that the input's scale is sound.
     if flat.mean() > 0.5 and not (var > layer.eps).any():
@@ -124,7 +126,14 @@ def _settings(layer: BatchNorm) -> Iterator[Finding]:
     if np.float32(layer.eps) < np.float32(_USUAL_EPS):
         what = f"eps is {layer.eps:g}, which cuDNN before 7.5 refuses"
         yield Finding(NOTE, "eps_below_cudnn", what, "Use a later cuDNN, and do not raise eps")
-    if np.float32(layer.eps) != np.float32(_USUAL_EPS):
+    if layer.eps >= _MISPLACED_EPS:
+        what = f"an eps of {layer.eps:g} is probably a misplaced argument"
+        advice = (
+            "The second argument of PyTorch's BatchNorm is eps, not a size or the momentum. Keep "
+            "it for these weights, and correct it before you train again"
+        )
+        yield Finding(WARNING, "misplaced_eps", what, advice)
+    elif np.float32(layer.eps) != np.float32(_USUAL_EPS):
         what = f"eps is {layer.eps:g}, and PyTorch's default is {_USUAL_EPS:g}"
         advice = "A state dict does not carry it, so pass it to the module"
         yield Finding(NOTE, "eps_not_pytorchs", what, advice)

@@ -27,6 +27,7 @@ from bnorm.torch.layers.modules import (
 )
 from bnorm.torch.layers.patched import new_patched
 from bnorm.torch.override import disable, enable, is_enabled
+from bnorm.torch.scopes import accumulate, masked, no_update
 from bnorm.torch.tools.comparison import compare
 from bnorm.torch.tools.diagnosis import diagnose
 from bnorm.torch.tools.folding import fold
@@ -39,6 +40,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "SyncBatchNorm",
+    "accumulate",
     "batch_norm",
     "compare",
     "configure",
@@ -50,6 +52,8 @@ __all__ = [
     "from_layer",
     "fuse",
     "is_enabled",
+    "masked",
+    "no_update",
     "recalibrate",
     "report",
     "revert",

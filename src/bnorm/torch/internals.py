@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch._guards import CompileContext
 from torch.autograd import forward_ad, profiler
 from torch.autograd.graph import Node
-from torch.nn.modules import _functions, batchnorm
+from torch.nn.modules import _functions, batchnorm, instancenorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree
 
@@ -35,6 +35,7 @@ Result = TypeVar("Result")
 
 # The base of every BatchNorm module, whatever its rank.
 BatchNormBase = batchnorm._BatchNorm
+InstanceNormBase = instancenorm._InstanceNorm
 
 # It is what PyTorch's SyncBatchNorm calls.
 sync_batch_norm = _functions.SyncBatchNorm.apply
@@ -53,6 +54,11 @@ def is_member(module: nn.Module, name: str) -> bool:
 def is_scripted(module: nn.Module) -> bool:
     """PyTorch is removing TorchScript, and this runs whenever any module gets a child."""
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
+def traced_name(module: nn.Module) -> str:
+    """Return the name of the class that a traced module was made from."""
+    return vars(module).get("_name", "")
 
 
 def check_rank(module: BatchNormBase, x: Tensor) -> None:
@@ -291,6 +297,10 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_alias(tensor: Tensor, other: Tensor) -> bool:
+    return tensor is other or torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
+
+
 _has_storage = torch._C._has_storage
 
 
@@ -342,6 +352,27 @@ def is_recomputation() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def open_checkpoints() -> list[tuple[object, str]]:
+    """Return each checkpoint whose forward is running, and where it keeps what it will run again.
+
+    A module that runs inside the forward of an autograd function is taken to be in a checkpoint.
+    """
+    found = list[tuple[object, str]]()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if code.co_name == "_engine_run_backward":
+            break
+        if module == "torch.utils.checkpoint" and (steps := frame.f_locals.get("gen")):
+            if torch.is_grad_enabled() or is_in_checkpoint():
+                found.append((steps.gi_frame.f_locals.get("new_frame"), "recompute_fn"))
+        elif code.co_name == "forward" and code.co_varnames[:1] == ("ctx",):
+            needs_gradient = getattr(node := frame.f_locals["ctx"], "next_functions", None)
+            found += [(node, "run_function")] if needs_gradient else []
+    if is_in_checkpoint() and not (found or is_recomputation()):  # It is made of hooks alone.
+        found.append((saved_tensor_hooks()[0], "recompute_fn"))
+    return found
 
 
 def is_inside(kind: type, outermost: object) -> bool:

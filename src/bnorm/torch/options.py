@@ -79,6 +79,7 @@ class LayerOptions(NamedTuple):
     synchronizes: bool = False  # It takes its statistics across its `process_group`.
     has_more_inputs: bool = False  # It has been given a residual or a mask.
     assigned: tuple[str, ...] = ()  # A patched layer shows only these options as attributes.
+    scope: Any = None  # It takes the layer's calls while a block of `scopes` is open.
 
     def changed(self) -> dict[str, Any]:
         """Return the options that differ from the defaults of this kind of layer."""

@@ -45,7 +45,7 @@ class Layer(nn.Module):
 
     def __getstate__(self) -> Any:
         """The options are stored as a plain dict, so that a pickle names no class for them."""
-        state, record = super().__getstate__(), self._bnorm_options._asdict()
+        state, record = super().__getstate__(), self._bnorm_options._replace(scope=None)._asdict()
         stored = {name: value for name, value in record.items() if value != getattr(PYTORCH, name)}
         is_usual = isinstance(state, dict)
         return state | {"_bnorm_options": stored | {"version": _VERSION}} if is_usual else state
@@ -275,12 +275,14 @@ def set_class(module: nn.Module, kind: type) -> None:
     module.__class__ = _rewrapped(type(module), kind)
 
 
-def modules_of(model: nn.Module) -> list[nn.Module]:
+def modules_of(model: nn.Module, may_be_in_a_block: bool = False) -> list[nn.Module]:
     """Return the modules of a model that a user passed, each brought up to date."""
     if not isinstance(model, nn.Module):
         raise BadTypeError(f"model is of type {type(model).__name__}; pass a torch.nn.Module")
     modules = list(model.modules())
     for module in modules:
+        if options_of(module).scope is not None and not may_be_in_a_block:
+            raise UnsupportedError("do this outside the block of no_update, masked or accumulate")
         for upgrade in upgrades:
             upgrade(module)
     return modules

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.distributed import ProcessGroup
 
-from bnorm.errors import UnsupportedError
+from bnorm.errors import Error, UnsupportedError
 from bnorm.torch import internals, routes
 from bnorm.torch.fusion import records
 from bnorm.torch.layers import frozen_layers, interop
@@ -34,8 +34,9 @@ class Patched(Layer):
 
     def _bnorm_changes_call(self) -> bool:
         """Whether this call may differ from what the layer's own class would compute."""
-        has_options = self.training and bool(self._bnorm_options.assigned)
-        return has_options or self._bnorm_group() is not None
+        record = self._bnorm_options
+        has_options = self.training and bool(record.assigned)
+        return has_options or record.scope is not None or self._bnorm_group() is not None
 
     def _bnorm_revert(self) -> None:
         record = self._bnorm_options
@@ -45,7 +46,11 @@ class Patched(Layer):
             self._bnorm_become(self._bnorm_original)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return new_patched, (self._bnorm_original,), self.__getstate__()
+        state = self.__getstate__()
+        if not self._bnorm_options.uses_aten:
+            return new_patched, (self._bnorm_original,), state
+        del state["_bnorm_options"]  # It is patched only for as long as a block lasts.
+        return object.__new__, (self._bnorm_original,), state
 
 
 def recognize(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments | None:
@@ -90,7 +95,7 @@ class InterceptMode(internals.OwnMode):
 
 
 class _InterceptWithOptions(InterceptMode):
-    """It is for a layer in training mode that is synchronized, or has been given options."""
+    """It is for a layer that is synchronized or has options, or is in a block."""
 
     def __init__(self, layer: Patched) -> None:
         super().__init__(layer)
@@ -103,6 +108,15 @@ class _InterceptWithOptions(InterceptMode):
     def put_back(self, *names: str) -> None:
         for name in self.before.keys() & names:
             internals.buffers(self.layer)[name].data.copy_(self.before.pop(name))
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        """A checkpoint ends its second forward with an exception, so this must see those too."""
+        super().__exit__(kind, error, traceback)
+        scope = self.layer._bnorm_options.scope
+        if scope and scope.holds_statistics():
+            self.put_back(*self.before)
+        elif isinstance(error, Error):
+            self.put_back("num_batches_tracked")
 
     def normalize(self, given: Arguments) -> Tensor:
         layer, counter = self.layer, None
@@ -125,7 +139,9 @@ def _intercepting(layer: Patched, *args: Any, **keywords: Any) -> object:
         result = layer._bnorm_original.forward(layer, *args, **keywords)
     if mode.has_intercepted:
         return result
-    lost = [*layer._bnorm_options.changed()] if has_options else []
+    lost = [*layer._bnorm_options.changed()] if has_options and layer.training else []
+    scope = layer._bnorm_options.scope
+    lost += scope.unserved(layer.training) if scope else []
     # PyTorch's SyncBatchNorm communicates by itself.
     if layer._bnorm_group() and not isinstance(layer, nn.SyncBatchNorm):
         lost.append("synchronization")

@@ -7,8 +7,6 @@ the two sides for that.
 import contextlib
 import enum
 import functools
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -34,10 +32,6 @@ from bnorm.torch.routes import fallback
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WATCHED = "a transform, a tracer, a mode or a subclass needs PyTorch's own operations"
-
-# While this is set, it is given each request in place of `normalize`. Whoever sets it must also
-# have a function mode in force, which keeps `repeat` from serving the call.
-measurement = ContextVar[Callable[[Request], Tensor] | None]("bnorm.measurement", default=None)
 
 
 class Route(enum.Enum):
@@ -238,14 +232,19 @@ def _dispatch(request: Request, record: Record | None) -> Tensor:
 _dispatch_outside_compiler = internals.outside_compiler(_dispatch)
 
 
+@internals.outside_compiler
+def _in_scope(request: Request, record: Record | None) -> Tensor:
+    return request.layer.scope.normalize(request, functools.partial(normalize, record=record))
+
+
 def normalize(request: Request, record: Record | None = None) -> Tensor:
     """Compute one BatchNorm. Given a fused layer's `record`, the result's first use may fuse."""
     inputs, dispatch = request.inputs, _dispatch
+    if request.layer.scope is not None:
+        return _in_scope(request, record)
     if not torch.compiler.is_compiling():
         for value in inputs:
             tensors.note_use(value, "batch_norm")
-        if (measure := measurement.get()) is not None:
-            return measure(request)
     elif request.group is not None:
         dispatch, record = _dispatch_outside_compiler, None
     if not decomposition.adds_apart(inputs.x, inputs.residual):

@@ -1,13 +1,12 @@
-"""Run a model with batch statistics, and pool what reaches each BatchNorm. Nothing is updated.
+"""Run a model on a stand-in, and pool what reaches each BatchNorm. Nothing is updated.
 
 What counts is the tensor that is given to `batch_norm`, and not the module's argument: a subclass
 may reshape its input, pass on only a part of it, or run only some of its channels.
 """
 
+import collections
 import contextlib
-import copy
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from bnorm.definition import batching, statistics
 from bnorm.definition.conventions import CONVENTIONS
 from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import UnsupportedError
-from bnorm.torch import internals, routes
+from bnorm.torch import internals, routes, scopes
 from bnorm.torch.layers import swap
 from bnorm.torch.layers.base import options_of
 from bnorm.torch.layers.modules import BatchNorm
@@ -27,32 +26,39 @@ from bnorm.torch.layers.patched import recognize
 from bnorm.torch.ops import decomposition
 from bnorm.torch.ops.decomposition import Groups
 from bnorm.torch.options import PYTORCH
-from bnorm.torch.request import Request, build_request, spanning
+from bnorm.torch.request import Maybe, Request, build_request, spanning
+from bnorm.torch.scopes import blocks
+from bnorm.torch.tools import feeding
+from bnorm.torch.tools.standing_in import StandIn, is_distributed
 
 # These give the same channels of a running mean, and those give some of them.
 _COPIES = {"__get__", "clone", "contiguous", "detach", "double", "float", "to", "type_as"}
 _SELECTIONS = {"__getitem__", "narrow", "index_select", "masked_select", "split", "chunk"}
 
+Statistics = Mapping[str, tuple[Tensor, Tensor]]  # It has a mean and a variance for some layers.
+
 
 class Channels(NamedTuple):
     layer: str
-    positions: Tensor | None = None  # None stands for all of them.
+    positions: Maybe = None  # None stands for all of them.
 
 
-def pooled(parts: list[Tensor]) -> Tensor:
-    """Each part, like the result, has three rows: the mean, the biased variance and the count."""
-    means, variances, counts = torch.stack(parts).unbind(1)
-    return torch.stack([*statistics.pooled(means, variances, counts), counts.sum(0)])
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
 
 
-def is_distributed(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+def write(buffer: Any, values: Tensor) -> None:
+    values = values.to(buffer.device, buffer.dtype)
+    if is_distributed(buffer):
+        from torch.distributed.tensor import distribute_tensor
+
+        values = distribute_tensor(values, buffer.device_mesh, buffer.placements)
+    buffer.detach().copy_(values)
 
 
-def _moments(x: Any, axis: Any, mask: Tensor | None) -> Tensor:
-    copies = 1
-    if is_distributed(x):  # Every process of its mesh then measures all of it.
-        x, copies = x.full_tensor(), x.device_mesh.size()
+def _moments(x: Any, axis: int, mask: Maybe) -> Tensor:
+    # Every process of a tensor's mesh measures all of it.
+    x, copies = whole(x).detach(), x.device_mesh.size() if is_distributed(x) else 1
     try:
         options = Options(axis, batch_options=batching.of(mask))
         stats = torch.as_tensor(stages.moments(Inputs(x), options).stats)
@@ -69,35 +75,74 @@ def _communicates_by_itself(layer: nn.Module) -> bool:
     return isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, BatchNorm)
 
 
-class Measurement(torch.overrides.TorchFunctionMode):
-    keeps_batch_options = False  # Whether ghost batches and renormalization stay in force.
+def why_not_measurable(layer: nn.Module) -> str | None:
+    has_statistics = layer.running_mean is not None and layer.running_var is not None
+    if not (has_statistics and getattr(layer, "track_running_stats", True)):
+        return "it keeps no running statistics"
+    return scopes.why_out_of_reach(layer)
 
-    def __init__(self, layers: dict[str, Any]) -> None:
+
+def why_not_updated(name: str, stand_in: StandIn) -> str | None:
+    """Return the reason why training does not move this layer's statistics, if there is one."""
+    layer = stand_in.layers[name]
+    if options_of(layer).frozen or not swap.is_batch_norm(layer):
+        return "it is frozen"
+    if name not in stand_in.in_training:
+        return "it is in eval mode while the model trains"
+    return None
+
+
+class _InParents(torch.overrides.TorchFunctionMode):
+    """It sees the parts of a running mean that are taken, and a parent's own `batch_norm`."""
+
+    def __init__(self, measurement: "Measurement") -> None:
         super().__init__()
-        self.seen: dict[str, Tensor] = {}
+        self._measurement = measurement
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> object:
+        return self._measurement.call_function(func, args, kwargs or {})
+
+
+class Measurement(blocks.Block):
+    """One pass over the batches. The named layers stay in training mode, and use their batch."""
+
+    title, rank = "a measurement", 3
+    counts_stored_calls = False  # Whether a layer that uses its stored statistics is measured too.
+
+    def __init__(self, stand_in: StandIn, names: Sequence[str], call: feeding.Call) -> None:
+        super().__init__()
+        self.stand_in, self._call = stand_in, call
+        self.layers: dict[str, Any] = {name: stand_in.layers[name] for name in names}
         self.synchronizes = False  # Whether every process is running a batch now.
-        self.layers, self._calls = layers, dict.fromkeys(layers, 0)
-        self._channels = WeakIdKeyDictionary()
-        for name, layer in layers.items():
-            self._channels[layer.running_mean] = Channels(name)
+        self.calls = collections.Counter[str]()  # They are those in the present forward.
+        # These never called `batch_norm`, and their argument was measured.
+        self.with_own_moments = {n for n, m in self.layers.items() if not swap.is_batch_norm(m)}
+        self._channels, self._is_watching = WeakIdKeyDictionary(), False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        call = recognize(func, args, kwargs)
-        if call is not None and call.running_mean is not None:
-            request = build_request(PYTORCH, call)
-            if self._measured_in(request) is not None:
-                return self.normalize(request)
-        result = func(*args, **kwargs)
-        if args and isinstance(args[0], Tensor) and (channels := self._channels.get(args[0])):
-            self._follow(channels, func, args, kwargs, result)
-        return result
+    def add(self, name: str, found: Tensor, x: Maybe) -> None:
+        """Count one call. x has its channels on axis 1, and is None unless all of it counts."""
 
-    def _follow(self, channels: Channels, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def measures(self, name: str) -> bool:
+        return True
+
+    def rewritten(self, channels: Channels, request: Request, found: Maybe) -> Request:
+        """Return the call that takes the place of a measured layer's own."""
+        rule = request.running.rule if request.running else CONVENTIONS["torch"]
+        if found is not None and found[2].max() < 2:  # With a biased rule, one value is no error.
+            rule = CONVENTIONS["onnx"]
+        inputs = request.inputs._replace(mean=None, var=None)
+        return request._replace(inputs=inputs, running=RunningStats(rule))
+
+    def modes(self) -> dict[nn.Module, bool]:
+        return {layer: not _communicates_by_itself(layer) for layer in self.layers.values()}
+
+    def _follow(
+        self, channels: Channels, func: Any, args: Any, kwargs: Any, result: object
+    ) -> None:
         """Note which channels a copy or a part of a running mean stands for."""
         mean, *rest = args
-        if nn.parameter.is_lazy(mean):
-            return
         if func.__name__ in _COPIES and isinstance(result, Tensor) and result.shape == mean.shape:
             self._channels[result] = channels
         elif func.__name__ in _SELECTIONS:
@@ -107,72 +152,112 @@ class Measurement(torch.overrides.TorchFunctionMode):
                 if positions.dim() == 1 and len(positions.unique()) == len(positions):
                     self._channels[part] = Channels(channels.layer, positions.cpu())
 
-    def _measured_in(self, request: Request) -> Channels | None:
+    def call_function(
+        self, func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> object:
+        if self._is_watching and (given := recognize(func, args, kwargs)) is not None:
+            request = build_request(PYTORCH._replace(uses_aten=True), given)
+            if self._channels_of(request) is not None:
+                return self.normalize(self.stand_in.model, request, routes.normalize)
+        result = func(*args, **kwargs)
+        is_tensor = self._is_watching and args and isinstance(args[0], Tensor)
+        if is_tensor and (channels := self._channels.get(args[0])):
+            self._follow(channels, func, args, kwargs, result)
+        return result
+
+    def _channels_of(self, request: Request) -> Channels | None:
         mean = request.inputs.mean if request.running is None else request.running.mean
         channels: Channels | None = None if mean is None else self._channels.get(mean)
-        if channels is None or request.running is not None:
+        if channels is None or request.running is not None or self.counts_stored_calls:
             return channels
         return channels if _communicates_by_itself(self.layers[channels.layer]) else None
 
-    def spread(self, channels: Channels, values: Tensor) -> Tensor:
+    def _spread(self, channels: Channels, values: Tensor) -> Tensor:
         """Return rows with a place for each of the layer's channels, and 0 where none ran."""
         if channels.positions is None:
             return values
-        whole = values.new_zeros(len(values), len(self.layers[channels.layer].running_mean))
-        whole[:, channels.positions] = values
-        return whole
+        rows = values.new_zeros(len(values), len(self.layers[channels.layer].running_mean))
+        rows[:, channels.positions] = values
+        return rows
 
-    def add(self, channels: Channels, found: Tensor, x: Tensor | None) -> None:
-        """Count one call. x has its channels on axis 1, and is None unless all of it counts."""
-        name, found = channels.layer, self.spread(channels, found)
-        self.seen[name] = pooled([self.seen[name], found]) if name in self.seen else found
+    def _count(self, channels: Channels, found: Tensor, x: Maybe) -> None:
+        self.calls[channels.layer] += 1
+        is_whole = channels.positions is None and type(x) is Tensor and x.layout == torch.strided
+        self.add(channels.layer, self._spread(channels, found), x if is_whole else None)
 
-    def normalize(self, request: Request) -> Tensor:
-        """Measure the request's input, and normalize it by the statistics of the plain batch."""
-        channels, peers = self._measured_in(request), request.group
-        if channels is not None:
-            layer = self.layers[channels.layer]
-            peers = spanning(layer.process_group) if _communicates_by_itself(layer) else peers
-            options = request.options
-            plain = options._replace(batch_options=batching.of(request.mask))
-            request = request._replace(
-                inputs=request.inputs._replace(mean=None, var=None),
-                options=options if self.keeps_batch_options else plain,
-                running=RunningStats(
-                    request.running.rule if request.running else CONVENTIONS["torch"]
-                ),
-            )
-        token = routes.measurement.set(None)
+    def normalize(self, layer: nn.Module, request: Request, compute: blocks.Compute) -> Tensor:
+        if not self._is_watching or (channels := self._channels_of(request)) is None:
+            return compute(request if self.synchronizes else request._replace(group=None))
+        x, axis, mask, found = request.inputs.x, request.axis, request.mask, None
+        own = self.layers[channels.layer]
+        peers = spanning(own.process_group) if _communicates_by_itself(own) else request.group
+        request = request._replace(group=peers if self.synchronizes else None)
+        self._is_watching = False
         try:
-            y = routes.normalize(
-                request._replace(group=peers if self.synchronizes else None, signature=None)
-            )
+            if x.shape[axis] != len(
+                request.running.mean if request.running else request.inputs.mean
+            ):
+                return compute(request)  # It raises the layer's own error.
+            if self.measures(channels.layer):
+                found = _moments(x, axis, mask)
+                self._count(channels, found, x.movedim(axis, 1) if mask is None else None)
+            return compute(self.rewritten(channels, request, found))
         finally:
-            routes.measurement.reset(token)
-        if channels is not None:
-            x, axis, mask = request.inputs.x, request.options.axis, request.mask
-            is_whole = mask is None and type(x) is Tensor and x.layout == torch.strided
-            self._calls[channels.layer] += 1
-            self.add(channels, _moments(x, axis, mask), x.movedim(axis, 1) if is_whole else None)
-        return y
+            self._is_watching = True
 
-    def watch(self, stack: contextlib.ExitStack, name: str) -> None:
+    def _watch(self, stack: contextlib.ExitStack, name: str) -> None:
         """Also measure a subclass that takes its own moments, if its update shows of what."""
         layer, before = self.layers[name], list[tuple[int, Tensor]]()
 
-        def enter(layer: Any, args: Any) -> None:
-            before[:] = [(self._calls[name], layer.running_mean.clone())]
+        def enter(layer: Any, args: Sequence[Tensor]) -> None:
+            is_wanted = self._is_watching and name in self.with_own_moments and self.measures(name)
+            if is_wanted and args and args[0].shape[1:2] == layer.running_mean.shape:
+                self._count(Channels(name), _moments(args[0], 1, None), args[0])
+            before[:] = [(self.calls[name], layer.running_mean.clone())]
 
-        def leave(layer: Any, args: Any, result: object) -> None:
+        def leave(layer: Any, args: Sequence[object], result: object) -> None:
             ((calls, old),) = before
-            if calls == self._calls[name] and not torch.equal(old, layer.running_mean):
-                self.add(Channels(name), _own_moments(name, layer, args, old), args[0])
+            is_unseen = calls == self.calls[name] and name not in self.with_own_moments
+            if self._is_watching and is_unseen and not torch.equal(old, layer.running_mean):
+                self.took_own_moments(name, args, old)
 
         stack.enter_context(layer.register_forward_pre_hook(enter))
         stack.enter_context(layer.register_forward_hook(leave))
 
+    def took_own_moments(self, name: str, args: Sequence[Any], old: Tensor) -> None:
+        self._count(Channels(name), _own_moments(name, self.layers[name], args, old), args[0])
+        self.with_own_moments.add(name)
 
-def _own_moments(name: str, layer: Any, args: Any, old: Tensor) -> Tensor:
+    @contextlib.contextmanager
+    def in_force(self, statistics: Statistics | None = None) -> Iterator[None]:
+        """Give the stand-in its modes, and these statistics in place of its own, for `run`."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.stand_in.with_modes(self.modes()))
+            for name, values in (statistics or {}).items():
+                layer = self.stand_in.layers[name]
+                for buffer, each in zip(
+                    (layer.running_mean, layer.running_var), values, strict=True
+                ):
+                    write(buffer, each)
+            names = {m: name for name, m in self.layers.items() if swap.is_batch_norm(m)}
+            for name, layer in self.layers.items():
+                self._channels[layer.running_mean] = Channels(name)
+                if not type(layer).forward.__module__.startswith("torch.nn."):
+                    self._watch(stack, name)
+            stack.enter_context(blocks.entered(self, names))
+            yield
+
+    def run(self, batch: object, with_gradients: bool = False) -> object:
+        self.calls.clear()
+        batch, self._is_watching = feeding.copied(batch), True
+        try:
+            with self.stand_in.running(), torch.set_grad_enabled(with_gradients), _InParents(self):
+                return self._call(self.stand_in.model, batch)
+        finally:
+            self._is_watching = False
+
+
+def _own_moments(name: str, layer: Any, args: Sequence[object], old: Tensor) -> Tensor:
     """Return the moments of the layer's argument, if it has just moved its mean towards theirs."""
     x = args[0] if args else None
     if isinstance(x, Tensor) and x.shape[1:2] == old.shape:
@@ -188,63 +273,5 @@ def _own_moments(name: str, layer: Any, args: Any, old: Tensor) -> Tensor:
             return found
     raise UnsupportedError(
         f"{name!r} takes its statistics of something other than its argument, and not through "
-        "batch_norm. To leave it as it is, put it in eval mode while the model is in training mode"
+        "batch_norm. Leave it out with where="
     )
-
-
-def _is_measured(module: nn.Module) -> bool:
-    if not (swap.is_batch_norm(module) and module.training):
-        return False
-    is_frozen = options_of(module).frozen
-    has_statistics = module.running_mean is not None and module.running_var is not None
-    return bool(module.track_running_stats) and has_statistics and not is_frozen
-
-
-def _put_back(buffers: dict[str, Tensor], name: str, tensor: Tensor, values: Tensor) -> None:
-    buffers[name] = tensor
-    if tensor.shape != values.shape:  # An observer for quantization resizes its buffers.
-        tensor.data = values
-    elif not torch.equal(tensor, values):
-        tensor.copy_(values)
-
-
-def state_of(module: nn.Module) -> dict[str, Any]:
-    """Return a module's attributes, with its own copies of the containers among them."""
-    containers = dict, set, list
-    return {k: copy.copy(v) if isinstance(v, containers) else v for k, v in vars(module).items()}
-
-
-@contextlib.contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
-    """Run a model eagerly and without gradients. Afterwards every mode and buffer is as it was."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            for name, tensor in (buffers := internals.buffers(module)).items():
-                if tensor is None or nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
-                    continue
-                stack.callback(_put_back, buffers, name, tensor, tensor.clone())
-        yield
-
-
-def layers_of(model: nn.Module) -> dict[str, Any]:
-    """Return the BatchNorms that update their statistics when the model trains."""
-    with preserved(model):
-        if not model.training:
-            model.train()  # A model's own `train` may keep some layers frozen.
-        return {name: module for name, module in model.named_modules() if _is_measured(module)}
-
-
-@contextlib.contextmanager
-def batch_statistics(model: nn.Module, measurement: Measurement) -> Iterator[None]:
-    """Put only the measured layers in training mode, for calls within `with measurement`."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(preserved(model))
-        for name, module in model.named_modules():
-            module.training = name in measurement.layers and not _communicates_by_itself(module)
-        for name in measurement.layers:
-            measurement.watch(stack, name)
-        stack.callback(routes.measurement.reset, routes.measurement.set(measurement.normalize))
-        yield

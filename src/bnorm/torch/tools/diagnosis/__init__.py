@@ -1,100 +1,82 @@
-"""`diagnose`, which finds why a model is good in training mode and bad in eval mode."""
+"""`diagnose`, which finds why a model is good in training mode and bad in eval mode.
 
-import contextlib
+`examination` runs a stand-in, and `observing` gathers what each layer sees. `signs` reads the
+sicknesses from that, with the help of `distances`. `trials` scores the cures by the user's loss.
+This file decides what to prescribe.
+"""
+
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bnorm.checkpoints import health
-from bnorm.errors import BadValueError
-from bnorm.layer import BatchNorm
-from bnorm.torch import internals
+from bnorm.errors import BadTypeError, BadValueError
+from bnorm.torch import internals, scopes
 from bnorm.torch.layers import swap
 from bnorm.torch.layers.base import modules_of, options_of
-from bnorm.torch.request import number
-from bnorm.torch.tools import comparison, feeding, measuring
-from bnorm.torch.tools.diagnosis import causes
-from bnorm.torch.tools.diagnosis.observing import Observation
+from bnorm.torch.tools import feeding
+from bnorm.torch.tools.diagnosis import distances, examination, signs, trials
+from bnorm.torch.tools.diagnosis.examination import Examination, Examined
 from bnorm.torch.tools.diagnosis.result import Diagnosis, Finding, Row
+from bnorm.torch.tools.diagnosis.signs import Sign
+from bnorm.torch.tools.standing_in import StandIn
 
-# These make the statistics miss, so their findings come before those about the statistics.
-_ROOT_CAUSES = ("small_batch", "shared", "correlated")
-
-
-@contextlib.contextmanager
-def _attributes_preserved(model: nn.Module) -> Iterator[None]:
-    """A forward may count its calls, or keep its last result."""
-    states = {
-        module: (dict(vars(module)), measuring.state_of(module)) for module in model.modules()
-    }
-    try:
-        yield
-    finally:
-        for module, (attributes, contents) in states.items():
-            vars(module).clear()
-            vars(module).update(attributes)
-            for name, container in attributes.items():
-                if isinstance(container, list):
-                    container[:] = contents[name]
-                elif isinstance(container, dict | set):
-                    container.clear()
-                    container.update(contents[name])
+# These say that the stored statistics differ from the data, which is not always a fault.
+_DRIFTS = ("unsettled", "dropout", "mismatch", "channels")
+_RECALIBRATE = "bnorm.torch.recalibrate(model, batches)"
 
 
-def _outputs(model: nn.Module, batch: Any, call: feeding.Call) -> list[Tensor]:
-    """Return what the model gave, or what `call` gave if that ran only a part of the model."""
-    given: list[object] = []
-    batch = internals.map_only(Tensor, Tensor.clone, batch)  # The model may write to its input.
-    with model.register_forward_hook(lambda module, args, result: given.append(result)):
-        result = call(model, batch)
-    return [each for each in comparison.tensors_in(given or result) if each.is_floating_point()]
+def _finding(kind: str, sign: Sign, cure: str | None = None) -> Finding:
+    return Finding(sign.level, kind, sign.what, sign.advice, sign.layer, cure)
 
 
-def _observed(model: nn.Module, batch: Any, call: feeding.Call, by: Observation) -> list[Tensor]:
-    with measuring.batch_statistics(model, by):
-        for module in model.modules() if by.with_dropout else ():
-            # Dropout, stochastic depth and added noise are modules that hold nothing.
-            parts = (*module.children(), *module.parameters(False), *module.buffers(False))
-            module.training |= not (
-                parts or swap.is_layer(module) or "_bnorm_guard" in vars(module)
-            )
-        by.begin_forward()
-        with by:
-            return _outputs(model, batch, call)
+def _in_values(found: Examination) -> Iterator[Finding]:
+    """These are what `bnorm check` finds, but for settling, which is measured here."""
+    examined = {layer.name: layer for layer in found.layers}
+    for name in dict.fromkeys([*examined, *found.stand_in.layers]):
+        stored = examination.stored_in(found.stand_in.layers[name])
+        own = [] if stored is None else health.findings(stored)
+        own = [each for each in own if each.level != health.NOTE and each.kind != "unsettled"]
+        if name in examined or any(each.kind != "never_updated" for each in own):
+            yield from (Finding(*each, name) for each in own)
 
 
-def _squares(with_batch: list[Tensor], with_stored: list[Tensor]) -> Tensor:
-    """Return the squared distance between the outputs, and the squared size of the first."""
-    sums = torch.zeros(2, dtype=torch.float64, device="cpu")
-    for first, second in zip(with_batch, with_stored, strict=False):
-        if first.shape == second.shape:  # A detector's number of boxes may differ.
-            first, second = (each.cpu().double().to_dense() for each in (first, second))
-            is_masked = first.isinf() & (first == second)
-            sums += torch.stack([(t[~is_masked] ** 2).sum() for t in (first - second, first)])
-    return sums
+def _how_to_recalibrate(layer: Examined, losses: dict[str, float]) -> str:
+    first = ""
+    if options_of(layer.module).frozen:
+        first = "bnorm.torch.configure(model, frozen=False), and then "
+    elif layer.why_still:
+        first = "model.eval(), so that this layer is not left alone, and then "
+    change = f"{losses['stored']:.3g} to {losses['recalibrated']:.3g}"
+    return f"Call {first}{_RECALIBRATE}, which took the loss from {change}"
 
 
-def _stored(layer: Any) -> BatchNorm | None:
-    """Return a NumPy layer with this one's values, as `bnorm check` would read them."""
-    if layer.running_mean is None or layer.running_var is None or not layer.running_mean.numel():
-        return None
+def _prescribed(kind: str, sign: Sign, layer: Examined, losses: dict[str, float]) -> Finding:
+    """Only the user's loss can tell whether new statistics would help."""
+    can_measure, advice, level = swap.is_batch_norm(layer.module), sign.advice, sign.level
+    is_off = kind in (*_DRIFTS, "momentum") or (kind == "small_batch" and layer.distance.drift > 1)
+    if is_off and can_measure and trials.wins(losses, "recalibrated"):
+        advice = f"{_how_to_recalibrate(layer, losses)}. {advice}"
+        return _finding(kind, sign._replace(advice=advice), "recalibrate")
+    if kind in _DRIFTS and can_measure and losses:
+        advice, level = "Do not recalibrate, since that did not clearly lower the loss", health.NOTE
+    elif kind in _DRIFTS:
+        if layer.why_still:
+            advice += f". The weights may have learnt to suit these statistics: {layer.why_still}"
+            level = health.NOTE
+        if can_measure:
+            advice += f". Before you overwrite anything, pass loss= to see if {_RECALIBRATE} helps"
+    return _finding(kind, sign._replace(advice=advice, level=level))
 
-    def values(tensor: Any) -> Any:
-        tensor = tensor.full_tensor() if measuring.is_distributed(tensor) else tensor
-        return None if tensor is None else tensor.detach().cpu().double().numpy().copy()
 
-    options = options_of(layer)
-    stored = BatchNorm(len(layer.running_mean), options.convention)
-    stored.eps, stored.fix_gamma = number(getattr(layer, "eps", 1e-5)), options.fix_gamma
-    stored.momentum = number(getattr(layer, "momentum", None))
-    counter = getattr(layer, "num_batches_tracked", None)
-    stored.num_batches_tracked = 0 if counter is None else int(counter)
-    for name in "weight", "bias", "running_mean", "running_var":
-        setattr(stored, name, values(getattr(layer, name)))
-    return stored
+def _of_layer(layer: Examined, losses: dict[str, float]) -> Finding | None:
+    if not layer.seen.whole.isfinite().all():
+        advice = "Look for NaN or infinity in the batches, and in the weights before this layer"
+        return Finding(health.ERROR, "not_finite", "its input is not finite", advice, layer.name)
+    found = [(each.__name__, sign) for each in signs.OF_A_LAYER if (sign := each(layer))]
+    kind, sign = min(found, key=lambda pair: pair[1].level == health.NOTE, default=("", None))
+    return sign and _prescribed(kind, sign._replace(layer=layer.name), layer, losses)
 
 
 def _first_of_each_kind(findings: list[Finding]) -> list[Finding]:
@@ -109,89 +91,97 @@ def _first_of_each_kind(findings: list[Finding]) -> list[Finding]:
     return firsts
 
 
-def _judged(
-    layers: dict[str, Any], plain: Observation, with_dropout: Observation, prefix: str
-) -> tuple[list[Row], list[Finding]]:
-    rows, in_values, in_data = {}, list[Finding](), list[Finding]()
-    for key in dict.fromkeys([*plain.inputs, *layers]):  # The order is that of the first calls.
-        name, layer, seen = prefix + key, layers[key], plain.inputs.get(key)
-        rows[key] = Row(name)
-        if (stored := _stored(layer)) is None:
-            continue
-        # Whether statistics have settled is measured here, where `check` can only reckon.
-        found = [
-            f for f in health.findings(stored) if f.level != health.NOTE and f.kind != "unsettled"
-        ]
-        is_idle = seen is None and all(each.kind == "never_updated" for each in found)
-        in_values += [Finding(*each, name) for each in found if not is_idle]
-        if seen is None:
-            continue
-        kind, what = causes.cause(layer, stored, seen, with_dropout.inputs.get(key)) or (None, "")
-        rows[key] = Row(
-            name, *causes.from_stored(seen, stored), causes.values_in_a_call(seen), kind
-        )
-        if not (seen.whole.isfinite().all() or any(f.kind == "not_finite" for f in in_values)):
-            advice = "Look for NaN or infinity in the batches, and in the weights before this layer"
-            in_values.append(
-                Finding(health.ERROR, "not_finite", "its input is not finite", advice, name)
-            )
-        elif kind is not None:
-            in_data.append(Finding(health.WARNING, kind, what, causes.ADVICE[kind], name))
-    in_values.sort(key=lambda finding: health.LEVELS.index(finding.level))
-    in_data.sort(key=lambda f: _ROOT_CAUSES.index(f.kind) if f.kind in _ROOT_CAUSES else math.inf)
-    return [rows[key] for key in layers], _first_of_each_kind(in_values + in_data)
+def _findings(found: Examination, lost_eps: Sign | None) -> list[Finding]:
+    """Root causes come before the drifts that they cause, and some make a drift mean nothing."""
+    is_correlated = any(map(signs.correlated, found.layers))
+    losses = {} if is_correlated else found.losses
+    in_values = sorted(_in_values(found), key=lambda each: health.LEVELS.index(each.level))
+    causes = [_finding(f.__name__, sign) for f in signs.OF_THE_MODEL if (sign := f(found))]
+    if lost_eps and (not losses or trials.wins(losses, "eps")):
+        causes.append(_finding("eps", lost_eps, "eps" if losses else None))
+    of_layers = [*filter(None, (_of_layer(layer, losses) for layer in found.layers))]
+    if any(each.kind == "not_finite" for each in in_values):
+        of_layers = [each for each in of_layers if each.kind != "not_finite"]
+    is_explained = is_correlated or any(each.kind in ("eps", "single_sample") for each in causes)
+    drifts = [each for each in of_layers if each.kind in _DRIFTS and not is_explained]
+    # A few channels are news only where the layers fit as a whole.
+    drifts = [each for each in drifts if each.kind != "channels"] or drifts
+    causes += [each for each in of_layers if each.kind not in _DRIFTS]
+    everything = in_values + causes + drifts
+    return sorted(
+        everything, key=lambda each: (each.level != health.ERROR, each.level == health.NOTE)
+    )
+
+
+def _try_cures(found: Examination, tried: trials.Trials, lost_eps: Sign | None) -> None:
+    names = [each.name for each in found.layers if swap.is_batch_norm(each.module)]
+    tried.try_statistics(names)
+    if lost_eps and lost_eps.eps:
+        tried.try_eps(names, lost_eps.eps)
+    if norms := examination.instance_norms(found.stand_in.model):
+        tried.try_instances(norms.values())
+    found.losses = tried.losses
+
+
+def _result(found: Examination, findings: list[Finding]) -> Diagnosis:
+    prefix, rows = found.stand_in.prefix, {name: Row(name) for name in found.stand_in.layers}
+    kinds = {each.layer: each.kind for each in findings[::-1]}
+    for name, _, _, seen, _, distance, _ in found.layers:
+        rows[name] = Row(name, *distance, distances.values_in_a_call(seen), kinds.get(name))
+    # A batch's own statistics vary by 1 / sqrt(n), which alone gives a gap.
+    fewest = min((row.values for row in rows.values() if row.values), default=math.inf)
+    is_near = found.gap <= max(signs.LARGE_GAP, 2.5 / math.sqrt(max(fewest, 8)))
+    return Diagnosis(
+        layers=[row._replace(name=prefix + name) for name, row in rows.items()],
+        gap=found.gap,
+        findings=[f._replace(layer=prefix + f.layer) for f in _first_of_each_kind(findings)],
+        trials=found.losses,
+        skipped={prefix + name: reason for name, reason in found.skipped.items()},
+        _is_sound=bool(found.layers) and is_near and not findings,
+    )
 
 
 def diagnose(
-    model: nn.Module, batches: Iterable[Any], call: feeding.Call | None = None
+    model: nn.Module,
+    batches: Iterable[object],
+    call: feeding.Call | None = None,
+    loss: trials.Loss | None = None,
 ) -> Diagnosis:
     """Find why a model is good in training mode and bad in eval mode.
 
-    Each batch runs three times: with batch statistics, the same with dropout on, and in eval mode.
-    The model, its modes and the random state are left as they were.
+    It runs a copy of the model, so the model and the random state are left as they were.
 
     Args:
         model: Any module, converted or not, in either mode.
-        batches: Any iterable, which is read once. Give batches as training sees them, in their
-            size and order; ten or twenty are enough. A batch is a tensor, an (input, target) pair
-            or a dict of keywords.
+        batches: Any iterable. Give batches as training sees them, in their size and order; ten or
+            twenty are enough. A batch is a tensor, an (input, target) pair or a dict of keywords.
         call: For any other kind of batch, a function `call(model, batch)` that runs the model.
+        loss: A function `loss(output, target)` that gives a number, where lower is better. The
+            target is the second of a pair, or else the whole batch. With it each cure is tried,
+            and is prescribed only if it helps.
 
     Returns:
-        A diagnosis to print. Its `gap` is the relative L2 distance between the outputs with stored
-        and with batch statistics. `layers` has a row for each BatchNorm. `findings` has, for each
-        cause, the first `layer` at fault, the `level`, the `kind`, `what` was seen and `advice`.
+        A diagnosis to print. `findings` has, for each cause, the first `layer` at fault, the
+        `level`, the `kind`, `what` was seen, `advice`, and the `cure` if one was tried and won.
+        `trials` has the mean loss of each trial, `layers` a row for each BatchNorm, and `skipped`
+        the reason for each that was not examined. `gap` is the relative L2 distance between the
+        outputs with stored and with batch statistics.
 
     Raises:
         bnorm.Error: If there are no batches, or the model has no BatchNorm or is not yet built.
     """
-    modules_of(model)
-    feeding.check(batches)
-    inner, call = feeding.unwrapped(model), call or feeding.usual_call
-    layers = {name: each for name, each in inner.named_modules() if swap.is_layer(each)}
-    if not layers:
-        raise BadValueError("the model has no BatchNorm module, so there is nothing to diagnose")
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        raise BadValueError("the model has lazy layers, so it has not been trained; call it first")
-
-    sums, count = torch.zeros(2, dtype=torch.float64, device="cpu"), 0
-    with (
-        internals.same_random_state(),
-        _attributes_preserved(inner),
-        feeding.progress("Diagnosing", batches) as advance,
-    ):
-        measured = measuring.layers_of(inner)
-        plain, with_dropout = Observation(measured), Observation(measured, with_dropout=True)
-        for batch in batches:
-            with_batch = _observed(inner, batch, call, plain)
-            with measuring.preserved(inner):
-                inner.eval()
-                sums += _squares(with_batch, _outputs(inner, batch, call))
-            _observed(inner, batch, call, with_dropout)
-            count += 1
-            advance()
-    if not count:
-        raise BadValueError("batches is empty. If it is a generator, it may have been read already")
-    distance, size = sums.sqrt().tolist()
-    rows, findings = _judged(layers, plain, with_dropout, "" if inner is model else "module.")
-    return Diagnosis(rows, distance / size if size else math.nan, findings)
+    modules, call = modules_of(model, may_be_in_a_block=True), call or feeding.usual_call
+    if not (loss is None or callable(loss)):
+        raise BadTypeError(f"loss is of type {type(loss).__name__}; pass loss(output, target)")
+    source = feeding.Batches(batches, loss is not None, way_out="fewer batches")
+    with internals.same_random_state():
+        found = Examination(stand_in := StandIn(model), source, call)
+        has_norms = any(swap.is_layer(m) or scopes.why_out_of_reach(m) for m in modules)
+        if not (has_norms or stand_in.strays or examination.instance_norms(model)):
+            raise BadValueError(
+                "the model has no BatchNorm module, so there is nothing to diagnose"
+            )
+        lost_eps = signs.eps(found)
+        if loss is not None:
+            _try_cures(found, trials.Trials(stand_in, source, call, loss), lost_eps)
+        return _result(found, _findings(found, lost_eps))

@@ -5,7 +5,7 @@ import html
 import math
 import re
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bnorm.host.text import as_text
 
@@ -17,7 +17,7 @@ _LEGEND = (
 
 
 class Row(NamedTuple):
-    """One BatchNorm. The figures are None if it is frozen, has no statistics or was not called."""
+    """One BatchNorm. The figures are None if it was skipped."""
 
     name: str
     shift: float | None = None  # The median channel's mean is so many deviations from the stored.
@@ -33,6 +33,7 @@ class Finding(NamedTuple):
     what: str
     advice: str
     layer: str
+    cure: str | None = None  # It is "recalibrate" or "eps", if that was tried and lowered the loss.
 
 
 def _length(row: Row) -> int:
@@ -63,11 +64,15 @@ def _sentences(finding: Finding) -> tuple[str, str]:
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:
-    whole_words: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     # A call of a function stays in one piece, so that it can be copied.
     text = re.sub(r"\w\([^)]*\)", lambda call: call[0].replace(" ", "\0"), text)
     lines = textwrap.wrap(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=indent, **whole_words
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
     return [line.replace("\0", " ") for line in lines]
 
@@ -77,24 +82,49 @@ class Diagnosis:
     layers: list[Row]
     gap: float  # The relative L2 distance between the outputs with stored and batch statistics.
     findings: list[Finding]
+    trials: dict[str, float]  # Each has its mean loss.
+    skipped: dict[str, str]  # Each layer that was not examined has its reason.
+    _is_sound: bool
 
-    def _verdict(self) -> str:
+    def _verdict(self) -> list[str]:
+        examined = sum(row.drift is not None for row in self.layers)
+        count = f"{examined} of {examined + len(self.skipped)} layers were examined."
         gap = f"Stored and batch statistics give outputs that are {self.gap:.1%} apart."
         gap = "The gap between the two modes is not a number." if math.isnan(self.gap) else gap
-        return gap if self.findings else f"No fault was found. {gap}"
+        if not examined:
+            verdict = f"{count} So nothing is known of their statistics."
+        elif self._is_sound:
+            verdict = f"No fault was found. {count} {gap}"
+        else:
+            verdict = f"{count} {gap}" + " No cause was found for that." * (not self.findings)
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.skipped.items():
+            by_reason.setdefault(reason, []).append(as_text(name) or "the model")
+        return [verdict] + [
+            f"Skipped, as {reason}: {', '.join(names[:5])}{', ...' * (len(names) > 5)}"
+            for reason, names in by_reason.items()
+        ]
 
     def __repr__(self) -> str:
         lines = [f"{'drift':<{_BAR + 1}} {'mean':>5} {'var':>6} layer"]
         for row in self.layers:
             shift, ratio = _figures(row)
             lines.append(f"{_bar(row)} {shift:>5} {ratio:>6} {as_text(row.name)}".rstrip())
-        lines += ["", *_wrapped(_LEGEND), "", *_wrapped(self._verdict())]
+        lines += ["", *_wrapped(_LEGEND), ""]
+        lines += [line for sentence in self._verdict() for line in _wrapped(sentence)]
+        lines += ["", f"{'trial':<12} {'loss':>9}"] if self.trials else []
+        lines += [f"{name:<12} {loss:>9.4g}" for name, loss in self.trials.items()]
         for what, advice in map(_sentences, self.findings):
             lines += ["", *_wrapped(what), *_wrapped(advice, "  ")]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = [f"<p>{html.escape(self._verdict())}</p>"]
+        parts = [f"<p>{html.escape(sentence)}</p>" for sentence in self._verdict()]
+        if self.trials:
+            rows = "".join(
+                f"<tr><td>{n}</td><td>{loss:.4g}</td></tr>" for n, loss in self.trials.items()
+            )
+            parts.append(f"<table><tr><th>trial</th><th>loss</th></tr>{rows}</table>")
         for what, advice in map(_sentences, self.findings):
             parts.append(f"<p><b>{html.escape(what)}</b><br>{html.escape(advice)}</p>")
         headings = "".join(f"<th>{h}</th>" for h in ("layer", "mean", "variance", "drift", "cause"))

@@ -21,22 +21,25 @@ from bnorm.torch.layers.base import Layer, modules_of
 from bnorm.torch.layers.modules import BatchNorm
 from bnorm.torch.layers.patched import Patched
 from bnorm.torch.options import PYTORCH
-from bnorm.torch.tools import comparison, measuring
+from bnorm.torch.tools import comparison, standing_in
 from bnorm.torch.tools.folding.pairing import Candidate, Pairing
 from bnorm.torch.tools.folding.watching import Watch
 
 
+def _tables_of(module: nn.Module) -> dict[str, dict[object, object]]:
+    return {name: dict(each) for name, each in vars(module).items() if isinstance(each, dict)}
+
+
 def _restorer(modules: Iterable[nn.Module]) -> Callable[[], None]:
     """No tensor is written here, so each module's class and tables are all its state."""
-    saved = [(each, type(each), dict(vars(each)), measuring.state_of(each)) for each in modules]
+    saved = [(each, type(each), dict(vars(each)), _tables_of(each)) for each in modules]
 
     def restore() -> None:
         for module, kind, attributes, contents in saved:
             module.__class__, module.__dict__ = kind, dict(attributes)
-            for name, table in attributes.items():
-                if isinstance(table, dict):  # A hook's handle refers to this very object.
-                    table.clear()
-                    table.update(contents[name])
+            for name, entries in contents.items():  # A hook's handle refers to the very table.
+                attributes[name].clear()
+                attributes[name].update(entries)
 
     return restore
 
@@ -59,8 +62,7 @@ def _require_foldable(modules: list[nn.Module]) -> None:
     model, *_ = modules
     if model.training or any(swap.is_layer(each) and each.training for each in modules):
         raise BadValueError("the model is in training mode; call model.eval() first")
-    is_sharded = any(map(internals.is_sharded, modules))
-    if is_sharded or any(map(measuring.is_distributed, model.parameters())):
+    if standing_in.is_sharded(model):
         raise UnsupportedError(
             "the model's parameters are sharded, and folded ones would not replace them. Load its "
             "full state dict into a copy that is not sharded, and fold that"
@@ -100,7 +102,11 @@ class _Folding:
         self._restore = _restorer(model.modules())
 
     def _call(self, run: Callable[[], list[Tensor]] | None = None) -> list[Tensor]:
-        with measuring.preserved(self._model):
+        with (
+            standing_in.preserved(self._model),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
             return (run or self._run)()
 
     def _leave(self, pair: Pair, reason: str) -> None:

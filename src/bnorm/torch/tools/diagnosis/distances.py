@@ -1,15 +1,13 @@
-"""Compare what one BatchNorm saw with what it stores, and name the cause of a difference."""
+"""Compare what one BatchNorm saw with what it stores."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bnorm.checkpoints import health
 from bnorm.layer import BatchNorm
-from bnorm.torch.layers.base import synchronizes
-from bnorm.torch.request import spanning
 from bnorm.torch.tools.diagnosis.observing import Seen
 
 # The median channel may be this far away: its mean in deviations, and its variance as a ratio.
@@ -18,26 +16,10 @@ MOST_SHIFT, MOST_RATIO = 0.3, 1.5
 # grows to what single samples differ by, up to this. On a few photographs a ResNet's first layer
 # had 0.63x its stored variance, and with inputs from -1 to 1 in place of normalized ones, 0.18x.
 _MOST_RATIO_OF_PHOTOGRAPHS = 3
-_FEWEST_VALUES = 8
+_FEWEST_FOR_A_CHANNEL = 32
 # The means of batches are correlated if they vary this many times as much as sampling explains,
 # and make up this share of the variance.
 _LEAST_EXCESS, _LEAST_SHARE = 4, 0.05
-
-_RECALIBRATE = "bnorm.torch.recalibrate(model, batches)"
-_RENORM = "bnorm.torch.configure(model, renorm=(3, 5))"
-# The causes, in the order in which they are tried.
-ADVICE = {
-    "small_batch": f"Call {_RECALIBRATE} with larger batches, and train on after "
-    "bnorm.torch.configure(model, frozen=True). With at least 3 values for each channel, you can "
-    f"instead train on after {_RENORM}. Across processes, use SyncBatchNorm",
-    "shared": "Give each call a BatchNorm of its own, as with copy.deepcopy(layer), and train on",
-    "correlated": "Shuffle the data, as with DataLoader(data, shuffle=True), and train on. If you "
-    f"cannot, train on after {_RENORM}",
-    "unsettled": f"Call {_RECALIBRATE}, or train for longer or with more momentum",
-    "dropout": f"Call {_RECALIBRATE}, which measures with dropout off",
-    "mismatch": "Check that the data is prepared as it was in training. If it is, or if the model "
-    f"is to serve this data, call {_RECALIBRATE}",
-}
 
 
 class Distance(NamedTuple):
@@ -112,13 +94,13 @@ def values_in_a_call(seen: Seen) -> float:
     return float(count.max()) / seen.total_calls
 
 
-def _between_calls(seen: Seen, eps: float) -> Distance | None:
+def between_calls(seen: Seen, eps: float) -> Distance | None:
     first, *later = seen.calls
     distances = (_distance(seen, each, each[1], first, eps) for each in later)
     return max(distances, key=lambda each: each.drift, default=None)
 
 
-def _correlation(seen: Seen) -> float | None:
+def correlation(seen: Seen) -> float | None:
     """Return how many times as much the batches' means vary as sampling explains, if it matters."""
     (var, samples), batches = _samples(seen), seen.batches
     if batches < 2 or samples.max() <= batches:
@@ -135,7 +117,7 @@ def _correlation(seen: Seen) -> float | None:
     return excess if excess > max(_LEAST_EXCESS, by_chance) and share > _LEAST_SHARE else None
 
 
-def _is_unsettled(seen: Seen, stored: BatchNorm) -> bool:
+def is_unsettled(seen: Seen, stored: BatchNorm) -> bool:
     """Whether the starting values weigh much, or are all that keeps the statistics away."""
     mean, var = map(torch.from_numpy, (stored.running_mean, stored.running_var))
     share = health.share_of_start(stored)
@@ -144,27 +126,25 @@ def _is_unsettled(seen: Seen, stored: BatchNorm) -> bool:
     return _from(seen, mean / (1 - share), (var - share) / (1 - share), stored.eps).drift < 1
 
 
-def cause(
-    layer: Any, stored: BatchNorm, seen: Seen, with_dropout: Seen | None
-) -> tuple[str, str] | None:
-    """Return the kind of the first cause that applies, and what was seen of it."""
-    values, distance = values_in_a_call(seen), from_stored(seen, stored)
-    is_synchronized = synchronizes(layer) and spanning(None)
-    follows_its_batch = not (is_synchronized or getattr(layer, "renorm", None))
-    if values < _FEWEST_VALUES and follows_its_batch:
-        return "small_batch", f"a batch gives it only {values:.2g} values for each channel"
-    if (calls := _between_calls(seen, stored.eps)) and calls.drift > 1:
-        return "shared", f"it is called on unlike data in one forward: in a later call {calls}"
-    if follows_its_batch and (excess := _correlation(seen)):
-        return "correlated", (
-            f"the means of its batches vary {min(excess, 1e6):,.0f} times as much as those of "
-            "shuffled batches would"
-        )
-    if not distance.drift > 1:
-        return None
-    if _is_unsettled(seen, stored):
-        count = stored.num_batches_tracked
-        return "unsettled", f"its statistics have not settled in {count} batches: {distance}"
-    if with_dropout and from_stored(with_dropout, stored).drift < min(1, 0.7 * distance.drift):
-        return "dropout", f"its statistics fit its input only with dropout on; without, {distance}"
-    return "mismatch", f"its input does not fit its statistics: {distance}"
+def of_each_channel(seen: Seen, stored: BatchNorm) -> Tensor:
+    """Return the error of the mean in deviations, or that of the log deviation if it is more."""
+    mean, var, count = seen.whole
+    own_mean, own_var = map(torch.from_numpy, (stored.running_mean, stored.running_var))
+    eps = max(stored.eps, torch.finfo(torch.float32).tiny)
+    deviation, own = (var + eps).sqrt(), (own_var.clamp(min=0) + eps).sqrt()
+    errors = torch.maximum(
+        (mean - own_mean).abs() / deviation.maximum(own), (deviation / own).log().abs()
+    )
+    is_live = (var > eps) & (count >= _FEWEST_FOR_A_CHANNEL)
+    if stored.weight is not None and not stored.fix_gamma:
+        is_live &= torch.from_numpy(stored.weight) != 0
+    return errors * is_live
+
+
+def has_single_samples(seen: Seen) -> bool:
+    """Whether each batch had one sample, with many positions."""
+    return seen.log_variances is not None and bool(_samples(seen)[1].max() == seen.batches)
+
+
+def usual_variance(stored: BatchNorm) -> float:
+    return _median(torch.from_numpy(stored.running_var))
