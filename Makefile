@@ -6,13 +6,14 @@ TORCH ?= torch==2.13.0
 PIP := $(BIN)/python -m pip install --quiet
 # torchvision needs its own release of PyTorch, so it gets an environment of its own.
 MODELS ?= build/models-venv
+LOWEST := build/lowest/$(SCRIPTS)
 # cuda-pathfinder loads cuBLAS before cuDNN, which depends on it.
 CUDNN := nvidia-cudnn-cu13==9.29.0.40 nvidia-cublas==13.11.0.59
 NVIDIA := $(CURDIR)/build/cudnn/nvidia
 # The tests start some hundred processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test demo-torch demo-fuse test-sweep test-models test-wheel test-cudnn test-huge test-gpu bench
+.PHONY: demo test demo-torch demo-fuse test-sweep test-models test-wheel test-lowest test-cudnn test-huge test-gpu bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -44,6 +45,13 @@ test-models: $(VENV)/.dev $(MODELS)/.ready
 
 test-wheel: $(VENV)/.dev
 	$(BIN)/pytest -m wheel tests/project/test_wheel.py
+
+test-lowest:
+	$(PYTHON) -m venv --clear build/lowest
+	$(PYTHON) tests/lowest.py > build/lowest/pins.txt
+	$(LOWEST)/python -m pip install --quiet --constraint build/lowest/pins.txt \
+		--editable '.[checkpoints,onednn,onnx,sparse,torch]' pytest
+	$(LOWEST)/pytest --noconftest tests/project/test_each_dependency.py
 
 test-cudnn: $(VENV)/.dev build/cudnn/nvidia/cu13
 	CUDNN_PATH=$(NVIDIA)/cudnn CUDA_HOME=$(NVIDIA)/cu13 $(BIN)/pytest -m cudnn tests/backend/test_cudnn_wheel.py

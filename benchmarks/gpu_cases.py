@@ -88,7 +88,8 @@ def captured(side: Side) -> Side:
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph):
         results = side()
-    return lambda: graph.replay() or results
+    # The graph holds only addresses, so `side` must keep the model and its input alive.
+    return lambda keep=side: graph.replay() or results
 
 
 def model_makers(case: Case) -> dict[str, Maker]:

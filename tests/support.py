@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -56,7 +57,9 @@ def python(code, status=0, **variables):
 
 
 def command(*arguments, status=0, **variables):
-    return finish(start(Path(sys.executable).with_name("bnorm"), *arguments, **variables), status)
+    """On Windows the command is a launcher, which Python runs as a zip."""
+    script = Path(sysconfig.get_path("scripts"), "bnorm.exe" if os.name == "nt" else "bnorm")
+    return finish(start(script, *arguments, **variables), status)
 
 
 def damaged(contents, count, seed=0):

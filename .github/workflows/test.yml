@@ -26,8 +26,8 @@ jobs:
       PYTHON: python
       TORCH: ${{ matrix.torch }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - if: runner.os == 'Windows'
@@ -37,3 +37,14 @@ jobs:
       - if: runner.os == 'Linux'
         run: make test-cudnn
       - run: make demo
+
+  lowest:
+    name: the lowest releases
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-lowest

@@ -5,11 +5,12 @@ from bnorm.dispatch.cache import cache_info
 from bnorm.dispatch.decision import Decision
 from bnorm.errors import Error, UnsupportedError
 from bnorm.functional import Grads, Saved, backward, forward, infer
+from bnorm.host.release import VERSION
 from bnorm.inspection import backends, cudnn_min_epsilon, explain
 from bnorm.layer import BatchNorm
 from bnorm.settings import config
 
-__version__ = "0.2.0"
+__version__ = VERSION
 __all__ = [
     "BatchNorm",
     "Decision",

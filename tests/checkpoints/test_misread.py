@@ -44,26 +44,6 @@ def test_fix_gamma_names_layers_in_any_iterable(kind, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("suffix", WRITERS)
-@pytest.mark.parametrize(
-    ("config", "eps"),
-    [
-        ({"batch_norm_eps": 1e-3}, [1e-3, 1e-5]),
-        ({"model_type": "mobilenet_v2", "layer_norm_eps": 1e-3}, [1e-3, 1e-5]),
-        ({"vision_config": {"batch_norm_eps": 1e-3}, "layer_norm_eps": 1e-12}, [1e-3, 1e-5]),
-        ({"batch_norm_eps": 1e-2, "backbone_config": {"batch_norm_eps": 1e-3}}, [1e-2, 1e-3]),
-        ({"model_type": "mobilevit", "layer_norm_eps": 1e-3}, [1e-5, 1e-5]),
-        ([1e-3], [1e-5, 1e-5]),
-    ],
-)
-def test_the_eps_in_a_config_beside_the_weights(suffix, config, eps, tmp_path):
-    WRITERS[suffix](torch_state("a.") | torch_state("backbone.b."), path := tmp_path / f"m{suffix}")
-    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
-    with pytest.warns(match="eps=1e-05") if 1e-5 in eps else no_warning():
-        assert [layer.eps for layer in bnorm.read(path).values()] == eps
-    assert bnorm.read(path, eps=0.5)["a"].eps == 0.5
-
-
 @pytest.mark.parametrize(("dead", "want"), [(1e-5, 3.1623), (1e-7, 3.1466)])
 def test_a_dead_channel_shows_whether_dl4j_stored_eps(dead, want, tmp_path):
     layer = dl4j_layer("BatchNormalization", nin=2, nout=2, layerName="bn")

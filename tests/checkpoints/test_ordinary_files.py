@@ -18,7 +18,6 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-import torchscript
 import transformers as hf
 from numpy.testing import assert_allclose
 from oracle import BF16
@@ -252,8 +251,9 @@ def hard_linked(path):
     os.link(path.with_name("data"), path.with_name("again"))
 
 
-def exported(path):
-    torch.export.save(torch.export.export(nn.BatchNorm1d(2).eval(), (torch.ones(3, 2),)), path)
+def older_export(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("serialized_exported_program.json", "{}")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -265,9 +265,12 @@ def exported(path):
         (lambda path: distributed(path.parent) or path.parent / "__0_0.distcp", "dcp_to_torch"),
         (lambda path: torch.save({"_flat_param": torch.ones(3)} | tensors(), path), "FSDP's flat"),
         (hard_linked, "several hard links"),
-        (exported, "torch.export.load"),
-        (lambda path: torchscript.script(nn.BatchNorm1d(2)).save(path), "torch.jit.load"),
-        (lambda path: torch.save(torch_state(), path), "no dense tensor"),
+        (older_export, "torch.export.load"),
+        (lambda path: path.write_bytes(pickle.dumps(tensors())) and None, "a plain pickle"),
+        (
+            lambda path: torch.save({k: v.to_sparse() for k, v in tensors().items()}, path),
+            "no dense",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -14,6 +14,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+import torchscript
 from oracle import BF16
 from support import DATA, damaged, python
 from writers import (
@@ -368,6 +369,11 @@ def test_limits(tmp_path):
         ("m.safetensors", 200),
         ("m.pt", 300),
         ("old.pt", 600),
+        ("m.pkl", 300),
+        ("data.pkl", 200),
+        ("batchnorm.py", 100),
+        ("model.json", 200),
+        ("model_weights_config.json", 200),
         ("m.msgpack", 300),
         ("m.safetensors.index.json", 100),
         ("m.onnx", 8),
@@ -392,13 +398,26 @@ def test_damage_is_an_error(name, count, times, tmp_path):
     flax(tmp_path / "m.msgpack", flax_tree())
     index = {"weight_map": dict.fromkeys(torch_state(), "m.safetensors")}
     (tmp_path / "m.safetensors.index.json").write_text(json.dumps(index))
-    members, outcomes = ("configuration.json", "coefficients.bin"), set()
+    (tmp_path / "m.pkl").write_bytes(pickle.dumps({"model": torch_state()}, 2))
+    members, outcomes = {each: each for each in ("configuration.json", "coefficients.bin")}, set()
+    if name in ("data.pkl", "batchnorm.py", "model.json", "model_weights_config.json"):
+        # A zip's checksums would hide the damage from the parsers, so a member is damaged.
+        norm, file = torch.nn.BatchNorm1d(2).eval(), tmp_path / "whole.pt2"
+        if name.endswith("json"):
+            torch.export.save(torch.export.export(norm, (torch.ones(3, 2),)), file)
+        else:
+            with warnings.catch_warnings(action="ignore"):
+                torchscript.script(norm).save(file)
+        with zipfile.ZipFile(file) as archive:
+            members = {name if n.endswith(f"/{name}") else n: n for n in archive.namelist()}
+            archive.extractall(tmp_path)
+        shutil.copy(tmp_path / members[name], tmp_path / name)
     for contents in damaged((tmp_path / name).read_bytes(), count * times):
         (path := tmp_path / name).write_bytes(contents)
         if name in members:
             with zipfile.ZipFile(path := tmp_path / "m.zip", "w") as archive:
-                for each in members:
-                    archive.write(tmp_path / each, each)
+                for each, inside in members.items():
+                    archive.write(tmp_path / each, inside)
         try:
             with warnings.catch_warnings(action="ignore"):
                 outcomes.add(type(bnorm.read(path)))

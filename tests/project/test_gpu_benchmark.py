@@ -63,4 +63,5 @@ def test_the_cache_folder_needs_no_platformdirs(tmp_path):
         import bnorm
         print(bnorm.settings.cache_dir())
     """
-    assert python(code, BNORM_CACHE_DIR="", HOME=str(tmp_path)).stdout == f"{tmp_path}/.cache/bnorm"
+    home = dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
+    assert python(code, BNORM_CACHE_DIR="", **home).stdout == str(tmp_path / ".cache" / "bnorm")

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 import transformers as hf
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -250,7 +251,7 @@ def test_a_layer_out_of_reach_is_an_error_on_entry(block, how):
     elif how == "export":
         layer = torch.export.export(layer, (X,)).module()
     elif how != "lazy":
-        layer = torch.jit.script(layer) if how == "script" else torch.jit.trace(layer, X)
+        layer = torchscript.script(layer) if how == "script" else torchscript.trace(layer, X)
     model = nn.Sequential(nn.BatchNorm2d(3), layer)
     with pytest.raises(bnorm.Error, match="cannot reach '1'"):
         block(model).__enter__()

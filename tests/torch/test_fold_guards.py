@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torchscript
 import transformers as hf
 from test_fold import ByHand, Net, Padded, X, trained
 from test_fold_paths import SkipsOneSample, swallowing
@@ -96,16 +97,15 @@ def test_an_export_holds_nothing_of_bnorms(both, strict):
     same(torch.export.load(file).module()(x), stock(x))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch is removing TorchScript")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_it_is_traced_and_after_revert_scripted(both):
     stock, model = both
-    same(torch.jit.trace(model, X)(X), stock(X))
+    same(torchscript.trace(model, X)(X), stock(X))
     small = bt.fold(trained(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), X)
     with pytest.raises(bnorm.Error, match="revert"):
-        torch.jit.script(small)
+        torchscript.script(small)
     want = small(X)
-    same(torch.jit.script(bt.revert(small))(X), want)
+    same(torchscript.script(bt.revert(small))(X), want)
 
 
 def test_revert_leaves_plain_modules_with_the_same_state(both):

@@ -9,25 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from bnorm.checkpoints import others
-from bnorm.checkpoints.formats import beside, dl4j, mxnet, states, zips
+from bnorm.checkpoints import folders, others
+from bnorm.checkpoints.formats import beside, dl4j, exports, mxnet, states, zips
 from bnorm.checkpoints.formats.stored import FileError, Stored, json_file
 from bnorm.errors import BadValueError, Error
 from bnorm.host import children, placeholders
 from bnorm.layer import BatchNorm
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-_OLD_PYTORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # its magic number, pickled
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _MSGPACK = re.compile(rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]", re.DOTALL)  # a map and a key
 _ONNX = (b"\x08", b"\x12", b"\x3a", b"\x42")  # the tags of the fields that a model may start with
 _EXTRAS = dict.fromkeys(("h5py", "safetensors", "msgpack"), "checkpoints") | {"onnx": "onnx"}
-# In a folder, the first of these that matches anything is the model.
-_IN_A_FOLDER = (
-    *("model.safetensors.index.json", "model.safetensors"),
-    *("pytorch_model.bin.index.json", "pytorch_model.bin", "*.index*.json", "*.weights.json"),
-    *("*.safetensors", "pytorch_model*.bin", "*.msgpack", "*.keras", "*.h5", "*.params", "*.onnx"),
-    *("*.pt", "*.pth", "*.ckpt"),
-)
 
 # ONNX's reader and bnorm's own make their layers themselves.
 Found = list[Stored] | dict[str, BatchNorm]
@@ -40,6 +33,8 @@ def _keras(paths: Sequence[Path], config: Path | None = None) -> list[Stored]:
         return children.call(
             "bnorm.checkpoints.formats.keras", "read", paths, config, seconds=seconds, room=2 << 30
         )
+    except children.NoPythonError:
+        return importlib.import_module("bnorm.checkpoints.formats.keras").read(paths, config)
     except subprocess.TimeoutExpired as error:
         raise FileError(
             f"HDF5 ran out of time on it, after {seconds:.0f} s. If the disk is slow or the "
@@ -71,7 +66,7 @@ def _of_named_arrays(paths: Sequence[Path], head: bytes) -> list[Stored] | None:
         return _keras(paths)
     if head[4:9] == b"\0\0\0\0{":  # This is the end of the header's length, and its start.
         module = "safetensor_files"
-    elif head.startswith(zips.MAGIC) or (head.startswith(b"\x80") and _OLD_PYTORCH in head[:64]):
+    elif head.startswith(zips.MAGIC) or _PICKLE.match(head):
         module = "pytorch"
     elif _MSGPACK.match(head):
         module = "flax"
@@ -87,8 +82,10 @@ def _in_zip(path: Path, symbol: Path | None) -> Found | None:
             return list(dl4j.read(archive))
         if "config.json" in names or "model.weights.h5" in names:
             return _keras([path])
-        if cause := others.of_zip(archive):
-            raise FileError(cause)
+        if any(
+            name.endswith(("/archive_format", "serialized_exported_program.json")) for name in names
+        ):
+            return states.read(exports.opened, [path])
         if any(name.endswith("/data.pkl") for name in names):
             return _of_named_arrays([path], zips.MAGIC)
         if names >= {"version.npy", "options.npy"}:
@@ -140,23 +137,15 @@ def _in_file(path: Path, symbol: Path | None) -> Found:
 
 
 def _in_folder(folder: Path, symbol: Path | None) -> Found:
-    for pattern in _IN_A_FOLDER:
-        # macOS leaves a file named ._NAME beside each one on a foreign disk.
-        paths = sorted(
-            p for p in folder.glob(pattern) if p.is_file() and not p.name.startswith(".")
+    path, config = folders.model_in(folder), folder / "config.json"
+    if (adapter := folders.adapter_in(folder)) and found_in(adapter, None):
+        raise FileError(
+            f"its adapter {adapter.name!r} has BatchNorms that replace those of {path.name!r}. "
+            "Pass one of the two files"
         )
-        if len(paths) > 1:
-            names = ", ".join(repr(path.name) for path in paths[:4])
-            raise FileError(f"it is a folder with several checkpoints, such as {names}. Pass one")
-        for path in paths:
-            config = folder / "config.json"
-            if path.name.startswith("model.weights.") and "class_name" in beside.json_file(config):
-                return _keras(_shards_in(path) if path.suffix == ".json" else [path], config)
-            return found_in(path, symbol)
-    cause = next(filter(None, map(others.by_name, sorted(folder.iterdir()))), None)
-    raise FileError(
-        cause or "it is a folder with no checkpoint that is known by its name. Pass the file"
-    )
+    if path.name.startswith("model.weights.") and "class_name" in beside.json_if_any(config):
+        return _keras(_shards_in(path) if path.suffix == ".json" else [path], config)
+    return found_in(path, symbol)
 
 
 def found_in(path: Path, symbol: Path | None) -> Found:

@@ -1,10 +1,9 @@
 """The true names of files and folders that bnorm does not read, each with a way forward."""
 
 import re
-import zipfile
 from pathlib import Path
 
-KNOWN = "PyTorch, safetensors, ONNX, Keras, Flax, MXNet or Deeplearning4j"
+KNOWN = "PyTorch, safetensors, ONNX, Keras, Flax, Paddle, MXNet or Deeplearning4j"
 
 _DISTRIBUTED = (
     "it is a distributed checkpoint of PyTorch, as FSDP writes. Join its shards with: python -m "
@@ -21,8 +20,6 @@ _BY_CONTENT = {
     rb"\./\./@PaxHeader|sys_info\x00": "it is in the tar format of PyTorch 0.1. Load it with "
     "torch.load(path, weights_only=False), if you trust it, and save it again",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc|.{257}ustar": "it is an archive. Unpack it",
-    rb"\x80[\x02-\x05]": "it is a plain pickle. Load it, if you trust it, and save its state dict "
-    "with torch.save",
     rb"\x93NUMPY": "it is a single NumPy array. Save all of a model's arrays with numpy.savez",
     rb"GGUF": "it is a GGUF file. Pass the checkpoint that it was converted from",
     rb".{4}TFL3": "it is a TensorFlow Lite model, whose BatchNorms have been folded. Pass the "
@@ -37,18 +34,3 @@ def by_name(path: Path) -> str | None:
 def by_content(head: bytes) -> str | None:
     """`head` is the file's first 512 bytes."""
     return next((said for start, said in _BY_CONTENT.items() if re.match(start, head, re.S)), None)
-
-
-def of_zip(archive: zipfile.ZipFile) -> str | None:
-    names = {name.rpartition("/")[2] for name in archive.namelist()}
-    if "constants.pkl" in names:
-        return (
-            "it is TorchScript, which holds code. If you trust it, save its weights with "
-            "torch.save(torch.jit.load(path).state_dict(), 'weights.pt'), in PyTorch 2.14 or older"
-        )
-    if names & {"archive_format", "serialized_exported_program.json"}:
-        return (
-            "it is a .pt2 archive of torch.export. If you trust it, save its weights with "
-            "torch.save(torch.export.load(path).state_dict, 'weights.pt')"
-        )
-    return None

@@ -26,7 +26,8 @@ Source = str | os.PathLike[str]
 class Checkpoint(NamedTuple):
     layers: dict[str, BatchNorm]
     assumed: dict[str, dict[str, Any]]  # by layer: the settings that nobody gave
-    unresolved: Mapping[str, str] = {}  # by ONNX node: why it has no layer
+    unresolved: Mapping[str, str] = {}  # by name: why it has no layer
+    remarks: Mapping[str, str] = {}  # by layer: what the user must be told of it
 
 
 def _checked(setting: str, value: Any) -> Any:
@@ -112,13 +113,28 @@ def opened(path: Source, symbol: Source | None = None, **given: Any) -> Checkpoi
                     (k, v) for k, v in settings.items() if k in vars(found[name])
                 )
             return Checkpoint(found, {}, getattr(found, "unresolved", {}))
-        named, checkpoint = _unique(found), Checkpoint({}, {})
+        everything = _unique(found)
+        named = {name: each for name, each in everything.items() if each.arrays}
+        said = {name: each.remark for name, each in everything.items() if each.remark}
+        unresolved = {name: said.pop(name) for name in everything if name not in named}
+        checkpoint = Checkpoint({}, {}, unresolved, said)
         for name, settings in _by_layer(given, named).items():
             try:
                 checkpoint.layers[name], checkpoint.assumed[name] = _built(named[name], settings)
             except Error as error:
                 raise BadValueError(f"cannot read {path}: in {name!r}, {error}") from error
     return checkpoint
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def remarks(checkpoint: Checkpoint) -> list[str]:
+    layers = collections.defaultdict(list)
+    for name, remark in checkpoint.remarks.items():
+        layers[remark].append(name)
+    return [f"for {some_of(names)}, {remark}" for remark, names in layers.items()]
 
 
 def assumptions(checkpoint: Checkpoint) -> str | None:
@@ -131,10 +147,7 @@ def assumptions(checkpoint: Checkpoint) -> str | None:
         return None
     said = []
     for (setting, value), names in layers.items():
-        which = ", ".join(map(repr, names[:3])) + (
-            f" and {len(names) - 3} more" if names[3:] else ""
-        )
-        is_general = len(names) == len(checkpoint.layers)
+        is_general, which = len(names) == len(checkpoint.layers), some_of(names)
         said.append(f"{setting}={value}" if is_general else f"{setting}={value} for {which}")
     return "; ".join(said)
 
@@ -156,8 +169,8 @@ def read(
     assumed where the file holds no settings.
 
     Args:
-        path: A file of PyTorch, safetensors, ONNX, Keras, Flax, MXNet or Deeplearning4j, an index
-            of shards, or a folder such as `save_pretrained` writes.
+        path: A file of PyTorch, safetensors, ONNX, Keras, Flax, Paddle, MXNet or Deeplearning4j, an
+            index of shards, or a folder such as `save_pretrained` writes.
         eps, momentum, axis, fix_gamma: Settings that win over the file's. Each is one value for all
             layers, or a dict by name. `fix_gamma` may also be any iterable of names.
         scale: Whether a Keras layer's only parameter is its gamma.
@@ -173,9 +186,13 @@ def read(
     """
     given = {"eps": eps, "momentum": momentum, "axis": axis, "fix_gamma": fix_gamma}
     checkpoint = opened(path, symbol, **given, scale=scale, var_includes_eps=var_includes_eps)
+    messages = [f"In {path}, {remark}" for remark in remarks(checkpoint)]
     if said := assumptions(checkpoint):
-        message = f"{path} does not hold every setting, so bnorm assumed {said}. Pass them to read"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        messages += [
+            f"{path} does not hold every setting, so bnorm assumed {said}. Pass them to read"
+        ]
+    if messages:
+        warnings.warn(". ".join(messages), RuntimeWarning, stacklevel=2)
     if checkpoint.unresolved:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in checkpoint.unresolved.items())
         warnings.warn(f"no layer could be made for {reasons}", RuntimeWarning, stacklevel=2)

@@ -47,18 +47,27 @@ def width() -> int:
 
 
 def say(text: object, first: str = "", later: str = "") -> None:
-    """Print the text in lines that fit, after these indents. No word or name is ever broken."""
-    options: dict[str, Any] = {"initial_indent": first, "subsequent_indent": later}
-    options |= {"break_long_words": False, "break_on_hyphens": False}
-    print(textwrap.fill(as_text(text), width(), **options) or first.rstrip())
+    """Print the text in lines that fit, after these indents. Only a word that fits none is cut."""
+    lines = textwrap.fill(
+        as_text(text),
+        width(),
+        initial_indent=first,
+        subsequent_indent=later,
+        break_on_hyphens=False,
+    )
+    print(lines or first.rstrip())
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The last column takes the room that is left, and goes on below itself."""
+    """The last column takes the room that is left, or the next line if that is too little."""
     cells = [[as_text("" if cell is None else cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
     for *fixed, last in cells:
         start = "".join(cell.ljust(room) for cell, room in zip(fixed, widths, strict=False))
+        room, longest = width() - len(start), max(map(len, last.split()), default=0)
+        if len(last) > room and (longest > room or room < width() // 2):
+            say("", start)
+            start = "    "
         say(last, start, " " * len(start))
 
 

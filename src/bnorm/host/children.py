@@ -3,12 +3,16 @@
 import contextlib
 import os
 import pickle
+import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from subprocess import PIPE, CalledProcessError, Popen
 from typing import Any
 
-_CHILD = """
+# The outcome follows this, since anything may have printed before, as a `sitecustomize` can.
+_MARK = b"\0bnorm's outcome\0"
+_CHILD = f"""
 import importlib, pickle, sys
 sys.path[:], module, name, arguments, room = pickle.load(sys.stdin.buffer)
 try:
@@ -22,45 +26,54 @@ try:
     outcome = function(*arguments)
 except Exception as error:
     outcome = error
-pickle.dump(outcome, sys.stdout.buffer)
+sys.stdout.flush()
+sys.stdout.buffer.write({_MARK!r} + pickle.dumps(outcome))
 """
+_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "NUMBA_DISABLE_JIT": "0"}
+
+
+class NoPythonError(OSError):
+    """In a frozen or an embedding application, `sys.executable` is that application, or None."""
+
+
+def has_python() -> bool:
+    name = os.path.basename(sys.executable or "")
+    return not getattr(sys, "frozen", False) and bool(re.match(r"(platform-)?python", name, re.I))
 
 
 @contextlib.contextmanager
 def started(
     module: str, name: str, *arguments: object, room: int | None = None
-) -> Iterator[Callable[..., Any]]:
+) -> Iterator[Callable[[float], Any]]:
     """Start the call, and yield a function that waits for its outcome, for so many seconds.
 
     The process ends with the block. The function that it calls has `room` bytes to work in.
     """
-    command, variables = [sys.executable, "-P", "-c", _CHILD], {"OPENBLAS_NUM_THREADS": "1"}
-    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=os.environ | variables) as child:
+    if not has_python():
+        raise NoPythonError(f"sys.executable is {sys.executable!r}, which is not Python")
+    command = [sys.executable, "-P", "-c", _CHILD]
+    with tempfile.TemporaryFile() as given:  # Writing to a pipe would wait without a limit.
+        pickle.dump((sys.path, module, name, arguments, room), given)
+        given.seek(0)
+        child = Popen(command, stdin=given, stdout=PIPE, stderr=PIPE, env=os.environ | _VARIABLES)
 
-        def outcome(seconds: float | None = None) -> Any:
-            printed, errors = child.communicate(timeout=seconds)
-            if child.returncode:
-                raise CalledProcessError(child.returncode, command, printed, errors)
-            if isinstance(result := pickle.loads(printed), Exception):
-                raise result
-            return result
+    def outcome(seconds: float) -> Any:
+        printed, errors = child.communicate(timeout=seconds)
+        if child.returncode or _MARK not in printed:
+            raise CalledProcessError(child.returncode, command, printed, errors)
+        if isinstance(result := pickle.loads(printed.partition(_MARK)[2]), Exception):
+            raise result
+        return result
 
+    with child:
         try:
-            assert child.stdin is not None
-            with contextlib.suppress(BrokenPipeError):  # `outcome` says how it died.
-                child.stdin.write(pickle.dumps((sys.path, module, name, arguments, room)))
-                child.stdin.flush()
             yield outcome
         finally:
             child.kill()
 
 
 def call(
-    module: str,
-    name: str,
-    *arguments: object,
-    seconds: float | None = None,
-    room: int | None = None,
+    module: str, name: str, *arguments: object, seconds: float, room: int | None = None
 ) -> Any:
     """Return or raise as the function does.
 

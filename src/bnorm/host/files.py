@@ -1,9 +1,11 @@
 """Write a file so that a reader sees the old contents or the new, and never a part."""
 
+import contextlib
 import errno
 import os
+import secrets
 import stat
-import tempfile
+import sys
 from pathlib import Path
 
 from bnorm.errors import ReadOnlyError
@@ -20,14 +22,17 @@ def _replace(path: Path, contents: bytes, mode: int | None, forbidden: int = 0) 
 
 
 def _write_and_rename(path: Path, contents: bytes, mode: int | None, forbidden: int) -> None:
-    # The folder is private, so the file inside can have the mode that any new file would get.
-    with tempfile.TemporaryDirectory(prefix=".bnorm-", dir=path.parent) as folder:
-        temporary = Path(folder, path.name)
-        with temporary.open("wb") as file:
+    # On Windows, a file from `tempfile`'s private folder would stay closed to other users.
+    temporary = path.with_name(f".bnorm-{secrets.token_hex(8)}")
+    rights = stat.S_IMODE(mode or 0o666) & ~forbidden
+    with contextlib.ExitStack() as stack:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, rights)) as file:
+            stack.callback(temporary.unlink, missing_ok=True)
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
-        temporary.chmod(stat.S_IMODE(mode or temporary.stat().st_mode) & ~forbidden)
+        if mode is not None:  # The umask may have taken some rights away.
+            temporary.chmod(rights)
         temporary.replace(path)
 
 
@@ -60,7 +65,7 @@ def read_trusted(path: Path) -> bytes:
     """Read a file, unless anyone but this user or root could have written it."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
-        if os.name == "posix" and (
+        if sys.platform != "win32" and (
             status.st_uid not in (os.geteuid(), 0) or status.st_mode & _OTHERS_WRITE
         ):
             raise PermissionError(errno.EACCES, "another user could have written it", str(path))

@@ -87,6 +87,8 @@ def _read_external(tensor: onnx.TensorProto, source: Path | None) -> None:
         load_external_data_for_tensor(tensor, str(home))
     except (OSError, RuntimeError, TypeError, ValueError, onnx.checker.ValidationError) as error:
         raise BadValueError(f"{about}, which is truncated or cannot be read: {error}") from error
+    tensor.ClearField("data_location")  # onnx does this itself only from 1.23.1 on.
+    tensor.ClearField("external_data")
 
 
 def _behind_parameters(model: onnx.ModelProto) -> set[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import time
 from collections.abc import Generator, Sequence
 
 import llvmlite.binding as llvm
@@ -20,6 +21,7 @@ _STACK_TO_COMPILE = 1 << 20
 # Seconds on one Zen 4 core, of which only the ratios matter. A process must first start Numba.
 _SECONDS = {"core": 2.8, "sums": 1.2, "sweeps": 0.75, "copy": 0.5, "front": 2.0}
 _SECONDS_TO_START = 1.5
+_MOST_SECONDS = 300  # A kernel takes a few, and many more under emulation.
 _MOST_PROCESSES = 8  # Each takes about 200 MB.
 
 _was_interrupted = False
@@ -37,6 +39,10 @@ def _compile_here(specs: Sequence[Spec], source: str) -> list[bytes]:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
+        import numba
+
+        if numba.config.DISABLE_JIT:  # A helper is started without it.
+            raise RuntimeError("NUMBA_DISABLE_JIT is set, so Numba cannot compile the kernels")
         from bnorm.backend.native.kernels import entry
 
         if sources.digest(*PACKAGES) != source:
@@ -50,14 +56,15 @@ def _compile_here(specs: Sequence[Spec], source: str) -> list[bytes]:
 def _compile(spec: Spec) -> bytes:
     """Numba does not recover from an interrupted import, so after one a new process does it."""
     global _was_interrupted
-    if not _was_interrupted and stacks.this.size >= _STACK_TO_COMPILE:
+    can_try = not (_was_interrupted and children.has_python())
+    if can_try and stacks.this.size >= _STACK_TO_COMPILE:
         _was_interrupted = True
         # An interrupt can come out of an import as an error of any kind.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*[Exception] * children.has_python()):
             (code,) = _compile_here([spec], SOURCE)
             _was_interrupted = False
             return code
-    (code,) = children.call(__name__, "_compile_here", [spec], SOURCE)
+    (code,) = children.call(__name__, "_compile_here", [spec], SOURCE, seconds=_MOST_SECONDS)
     return code
 
 
@@ -67,7 +74,7 @@ def shares(specs: Sequence[Spec], processes: int, has_started: bool) -> list[lis
     busy = [0.0 if has_started else _SECONDS_TO_START] + [_SECONDS_TO_START] * (processes - 1)
     for spec in sorted(specs, key=lambda spec: -_SECONDS[spec.kernel]):
         # A helper is not started to save less time than its start takes from other work.
-        waits = [time + (i > 0 and not dealt[i]) * _SECONDS_TO_START for i, time in enumerate(busy)]
+        waits = [own + (i > 0 and not dealt[i]) * _SECONDS_TO_START for i, own in enumerate(busy)]
         first = waits.index(min(waits))
         dealt[first].append(spec)
         busy[first] += _SECONDS[spec.kernel]
@@ -88,7 +95,7 @@ def compile_all(specs: Sequence[Spec]) -> Generator[tuple[Spec, bytes], None, No
             with contextlib.suppress(OSError):
                 helper = children.started(__name__, "_compile_here", share, SOURCE)
                 helpers.append((share, stack.enter_context(helper)))
-        done = {}
+        done, start = {}, time.monotonic()
         # The shares take about as long as each other, so this one's progress stands for all.
         title = "bnorm: compiling kernels, once for this machine"
         advance = stack.enter_context(progress.bar(title, len(own)))
@@ -98,7 +105,7 @@ def compile_all(specs: Sequence[Spec]) -> Generator[tuple[Spec, bytes], None, No
             yield spec, done[spec]
         for share, outcome in helpers:
             with contextlib.suppress(Exception):
-                done.update(zip(share, outcome(), strict=True))
+                done.update(zip(share, outcome(20 + 3 * (time.monotonic() - start)), strict=True))
         for spec in specs:
             if spec not in own:
                 yield spec, done.get(spec) or _compile(spec)

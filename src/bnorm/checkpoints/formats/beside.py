@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import re
-from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,14 +10,15 @@ from bnorm.checkpoints.formats import stored
 from bnorm.checkpoints.formats.stored import FileError, Stored
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)", re.DOTALL)
-# MobileNet's configuration has LayerNorm's name for the eps of its BatchNorms.
-_MISNAMED = ("mobilenet_v1", "mobilenet_v2")
-# These parts of a model are built by other code, which is not given the model's eps.
-_OWN_EPS = re.compile(r"(^|\.)(backbone|segmentation_head)\.")
-_DEEPEST = 4
+# `from_pretrained` takes files of these names, so the configuration is theirs.
+_LOADED = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
+# A model's code decides which layers get a setting. Each of these is tested against the real one.
+_EPS_KEYS = {"efficientnet": "batch_norm_eps", "patchtst": "norm_eps"}
+_EPS_KEYS |= dict.fromkeys(("mobilenet_v1", "mobilenet_v2"), "layer_norm_eps")
+_OWN_EPS = re.compile(r"(^|\.)segmentation_head\.")
 
 
-def json_file(path: Path) -> dict[str, Any]:
+def json_if_any(path: Path) -> dict[str, Any]:
     """Return the object in a file that need not be there, nor be about these weights."""
     with contextlib.suppress(OSError, FileError):
         if path.is_file():
@@ -43,7 +43,7 @@ def listed_shards(index: object) -> set[str]:
 def other_shards(path: Path) -> tuple[list[Path], bool]:
     """Return the other shards of this file's model that are there, and whether that is all."""
     for index in sorted(path.parent.glob(f"*{glob.escape(path.suffix)}.index*.json")):
-        names = listed_shards(json_file(index))
+        names = listed_shards(json_if_any(index))
         if path.name in names:
             others = [path.parent / name for name in sorted(names) if name != path.name]
             return [each for each in others if each.is_file()], all(map(Path.is_file, others))
@@ -54,31 +54,27 @@ def other_shards(path: Path) -> tuple[list[Path], bool]:
     return [each for each in others if each.is_file()], len(others) + 1 >= int(count)
 
 
-def _eps_in(config: dict[str, Any], depth: int = 0) -> Iterator[object]:
-    key = "layer_norm_eps" if config.get("model_type") in _MISNAMED else "batch_norm_eps"
-    yield from (config[name] for name in (key, "bn_eps") if name in config)
-    for inner in config.values():
-        if isinstance(inner, dict) and depth < _DEEPEST:
-            yield from _eps_in(inner, depth + 1)
-
-
-def _only_eps(config: object) -> float | None:
-    found = list(_eps_in(config)) if isinstance(config, dict) else []
-    values = {float(each) for each in found if isinstance(each, float) and 0 < each < 1}
-    return values.pop() if len(values) == 1 else None
-
-
-def with_settings(path: Path, layers: list[Stored]) -> list[Stored]:
-    """Give the layers the eps of the `config.json` beside them, where it leaves no doubt."""
-    config = json_file(path.with_name("config.json"))
-    of_backbone = _only_eps(config.pop("backbone_config", None))
-    of_model = _only_eps(config)
+def with_eps(path: Path, layers: list[Stored]) -> list[Stored]:
+    """Give the layers the eps of the `config.json` beside them, if their family is known."""
+    beside = path.with_name("config.json")
+    if not (_LOADED.fullmatch(path.name) and beside.is_file()):
+        return layers
+    try:
+        config = stored.json_file(beside, beside.name)
+        family = config.get("model_type") if isinstance(config, dict) else None
+        if (key := _EPS_KEYS.get(str(family))) is None or key not in config:
+            return layers
+        if type(eps := config[key]) not in (int, float):
+            raise FileError(f"the {key} in config.json is {eps!r:.40}, which is no number")
+        remark = None
+    except (OSError, FileError) as error:
+        remark = f"its eps could not be looked up: {error}"
 
     def completed(layer: Stored) -> Stored:
-        part = _OWN_EPS.search(layer.name)
-        eps = of_model if part is None else of_backbone if part[2] == "backbone" else None
-        if eps is None or "eps" not in layer.assumed:
+        if "eps" not in layer.assumed or _OWN_EPS.search(layer.name):
             return layer
+        if remark is not None:
+            return layer._replace(remark=remark)
         assumed = tuple(name for name in layer.assumed if name != "eps")
         return layer._replace(settings={**layer.settings, "eps": eps}, assumed=assumed)
 

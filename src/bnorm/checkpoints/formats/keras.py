@@ -235,7 +235,7 @@ def _from_hdf5(source: Any, model: Any) -> list[Stored]:
 def _from_shard(path: Path, stem: str) -> list[Stored]:
     """Return the layers of which this shard has a part. A cut may fall within a layer."""
     shards = sorted(path.parent.glob(f"{glob.escape(stem)}_{'[0-9]' * 5}.weights.h5"))
-    listed = beside.listed_shards(beside.json_file(path.with_name(f"{stem}.weights.json")))
+    listed = beside.listed_shards(beside.json_if_any(path.with_name(f"{stem}.weights.json")))
     is_whole = bool(listed) and listed <= {each.name for each in shards}
     with contextlib.ExitStack() as stack:
         files = {each: stack.enter_context(h5py.File(each, "r", locking=False)) for each in shards}

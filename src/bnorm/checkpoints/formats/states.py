@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnorm.arrays.numpy_arrays import dtype_named
-from bnorm.checkpoints.formats import beside
+from bnorm.checkpoints.formats import beside, flax_names
 from bnorm.checkpoints.formats.stored import Budget, FileError, Stored
 from bnorm.host import npz
 
@@ -22,13 +22,12 @@ class Group(NamedTuple):
     """The arrays of one model, and by each layer's name the settings that the file holds."""
 
     getters: dict[str, Getter]
-    settings: dict[str, dict[str, Any]]
+    settings: dict[str, dict[str, Any] | None]  # None is for a layer without running statistics.
 
 
 # It opens one file, and gives its groups by the way to each.
 Opener = Callable[[contextlib.ExitStack, Path], dict[str, Group]]
 
-_FLAX_MEAN = re.compile(r"(?>(|.*?[./])batch_stats([./]))(|.*[./])mean", re.DOTALL)
 _MEAN = re.compile(r"(|.*[._/])(running_mean|moving_mean)(:0)?", re.DOTALL)
 _VARIANCES = {"running_var": "gluon", "moving_var": "mxnet", "moving_variance": "keras"}
 _SHARDS = "If the file is one shard of several, put the others beside it"
@@ -65,25 +64,12 @@ def _parameter(names: Collection[str], get: Getter, budget: Budget, prefix: str,
 def _of_flax(
     names: Collection[str], get: Getter, budget: Budget, is_whole: bool
 ) -> Iterator[Stored]:
-    """Linen keeps the parameters and the statistics in two trees, and NNX in one."""
-    with_parameters = {
-        m[0] for n in names if (m := re.match(r"(|.*?[./])params[./]", n, re.DOTALL))
-    }
-    for name in (each for each in names if each.endswith("mean")):
-        statistics = own = layer = name.removesuffix("mean")
-        if match := _FLAX_MEAN.fullmatch(name):
-            root, sign, path = match.groups()
-            own, layer = f"{root}params{sign}{path}", root + path
-            if f"{own}scale" not in names and f"{root}params{sign}" not in with_parameters:
-                raise FileError("it has Flax's batch_stats without params. Save the two together")
-        elif not (own[-1:] in ("/", ".") and f"{own}scale" in names and f"{own}bias" in names):
-            continue
-        wanted = f"{own}scale", f"{own}bias", name, f"{statistics}var"
+    for layer, wanted in flax_names.layers(names):
         if not is_whole and not all(each in names for each in wanted):
-            raise FileError(f"{layer[:-1]!r} lacks some of its arrays. {_SHARDS}")
+            raise FileError(f"{layer!r} lacks some of its arrays. {_SHARDS}")
         if wanted[-1] in names:
-            arrays: Any = tuple(get(each, budget) if each in names else None for each in wanted)
-            yield Stored(layer[:-1], "flax", arrays, {}, _ASSUMED["flax"])
+            arrays = tuple(get(each, budget) if each in names else None for each in wanted)
+            yield Stored(layer, "flax", arrays, {}, _ASSUMED["flax"])
 
 
 def layers(
@@ -120,14 +106,20 @@ def layers(
         count = int(found["num_batches_tracked"].item()) if "num_batches_tracked" in found else 0
         arrays = weight, bias, mean, found[variance]
         yield Stored(prefix[:-1], convention, arrays, {}, _ASSUMED[convention], max(count, 0))
+    for prefix in (name.removesuffix("_variance") for name in names if name.endswith("._variance")):
+        if f"{prefix}_mean" in names:  # Paddle's rules are Gluon's.
+            wanted = [prefix + role for role in ("weight", "bias", "_mean", "_variance")]
+            found_there = tuple(get(each, budget) if each in names else None for each in wanted)
+            yield Stored(prefix[:-1], "gluon", found_there, {}, _ASSUMED["gluon"])
     yield from _of_flax(names, get, budget, is_whole)
 
 
 def _with_own_settings(layer: Stored, settings: dict[str, Any]) -> Stored:
     settings = dict(settings)
     convention = settings.pop("convention", layer.convention)
+    remark = settings.pop("remark", None)
     assumed = tuple(name for name in layer.assumed if name not in settings)
-    return layer._replace(convention=convention, settings=settings, assumed=assumed)
+    return layer._replace(convention=convention, settings=settings, assumed=assumed, remark=remark)
 
 
 def _owner(name: str) -> str:
@@ -157,14 +149,17 @@ def read(opener: Opener, paths: Sequence[Path]) -> list[Stored]:
         for way, (getters, settings) in groups.items():
             get = functools.partial(_by_its_getter, getters)
             for layer in layers(getters, get, budget, is_whole):
-                layer = _with_own_settings(layer, settings.get(layer.name, {}))
+                layer = _with_own_settings(layer, settings.get(layer.name) or {})
                 found.setdefault(way, []).append(layer)
+            for name in (name for name, own in settings.items() if own is None):
+                nothing = Stored(name, "torch", (), {}, remark="it keeps no running statistics")
+                found.setdefault(way, []).append(nothing)
     named = [
         layer._replace(name=(way + layer.name).rstrip(".")) if len(found) > 1 else layer
         for way, each in found.items()
         for layer in each
     ]
-    return beside.with_settings(paths[0], named)
+    return beside.with_eps(paths[0], named)
 
 
 def _by_its_getter(getters: dict[str, Getter], name: str, budget: Budget) -> np.ndarray:

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from bnorm.host import placeholders
 
 MOST_VALUES = 1 << 25  # This is for all of a file's BatchNorms. ResNet-152's have 300,000.
@@ -24,10 +22,11 @@ class Stored(NamedTuple):
 
     name: str
     convention: str
-    arrays: tuple[np.ndarray | None, np.ndarray | None, np.ndarray, np.ndarray]
+    arrays: tuple[Any, ...]  # the weight, the bias, the mean and the variance, or nothing at all
     settings: Mapping[str, Any]  # the layer's arguments, and `var_includes_eps`
     assumed: tuple[str, ...] = ()  # the settings that the file does not hold
     count: int = 0  # type: ignore[assignment]
+    remark: str | None = None  # It is what the user must be told of this layer.
 
 
 class Budget:
@@ -56,6 +55,12 @@ def member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
     return info
 
 
+def require_modest(info: zipfile.ZipInfo, most: int) -> None:
+    """What is parsed takes many times its size, so a small file must not expand to a vast one."""
+    if info.file_size > max(most, 20 * info.compress_size):
+        raise FileError(f"{info.filename} expands to {info.file_size:,} bytes, which is too many")
+
+
 def parsed(contents: bytes | str, name: str) -> Any:
     if len(contents) > MOST_JSON:
         raise FileError(f"{name} is larger than {MOST_JSON >> 20} MB")
@@ -75,5 +80,6 @@ def json_file(path: Path, name: str) -> Any:
 
 
 def json_member(archive: zipfile.ZipFile, name: str) -> Any:
-    with archive.open(member(archive, name)) as file:
+    require_modest(info := member(archive, name), 8 << 20)
+    with archive.open(info) as file:
         return parsed(file.read(MOST_JSON + 1), name)

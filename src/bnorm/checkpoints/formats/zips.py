@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from bnorm.checkpoints.formats.stored import FileError, member
+from bnorm.checkpoints.formats.stored import FileError, member, require_modest
 
 MAGIC = b"PK\x03\x04"
 _MOST_EXPANDED = 256 << 20  # or twenty times its compressed size
@@ -44,8 +44,7 @@ def verify(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
     """Read a member to its end, which is where `zipfile` compares its checksum."""
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise FileError(f"{info.filename} is compressed by another method than deflate")
-    if info.file_size > max(_MOST_EXPANDED, 20 * info.compress_size):
-        raise FileError(f"{info.filename} expands to {info.file_size:,} bytes, which is too many")
+    require_modest(info, _MOST_EXPANDED)
     with archive.open(info) as file:
         while file.read(1 << 20):
             pass
@@ -62,6 +61,10 @@ class Members:
     def __init__(self, file: IO[bytes], archive: zipfile.ZipFile) -> None:
         self._file, self._archive, self._verified = file, archive, set[str]()
         self.names = dict.fromkeys(archive.namelist())
+
+    def to_parse(self, name: str) -> bytes:
+        require_modest(member(self._archive, name), 1 << 20)
+        return self.read(name)
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
         info = member(self._archive, name)

@@ -1,5 +1,6 @@
 """The general path. It finds or prepares any call, runs it, and publishes it for the front."""
 
+import contextlib
 import ctypes
 from collections.abc import Sequence
 
@@ -10,10 +11,12 @@ from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.call.ahead import front as machine
 from bnorm.dispatch import cache, health
 from bnorm.host import stacks
-from bnorm.torch import internals
+from bnorm.torch import checkpointing, internals
 from bnorm.torch.override import tally
 from bnorm.torch.override.calls import NO_MEMORY, Backward, Forward, LeftError, Maybe, Results
 from bnorm.torch.override.tally import Outcome
+
+_AS_IT_IS = contextlib.nullcontext()
 
 is_on = ctypes.c_int64()
 front: machine.Front | None = None  # `registration` sets it, once it has passed its self-test.
@@ -66,7 +69,11 @@ def serve(
 ) -> Results | None:
     """Return the results, or None to leave the call to PyTorch. A backward has a `mask` of bits."""
     generation, options = cache.generation.value, (Known, training, eps, mask)
-    with internals.without_torch_function():
+    in_config = settings.open_blocks.value and mask is None
+    with (
+        internals.without_torch_function(),
+        checkpointing.as_in_first_forward() if in_config else _AS_IT_IS,
+    ):
         if (known := cache.find(tensors, options)) is None:
             known = Known(tensors, training, eps, mask)
             if known.is_lasting:

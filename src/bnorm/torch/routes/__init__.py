@@ -20,7 +20,7 @@ from bnorm.call.prepared import Arrays, Prepared
 from bnorm.dispatch import cache
 from bnorm.dispatch.cache import find
 from bnorm.errors import BadShapeError, BadTypeError, UnsupportedError
-from bnorm.torch import internals
+from bnorm.torch import checkpointing, internals
 from bnorm.torch.fusion import recompute, records, tensors
 from bnorm.torch.fusion.first_use import watch
 from bnorm.torch.fusion.records import Record
@@ -73,10 +73,24 @@ def repeat(arrays: Arrays, options: object, record: Record | None) -> Maybe:
     return watch(attach(x, weight, bias, residual, done), (x, weight, bias), record)
 
 
+class _InConfig(NamedTuple):
+    """Inside `config`, `repeat` finds this first, so that a checkpoint can learn the settings."""
+
+    options: object
+
+    def with_graph(self, arrays: Arrays, record: Record | None) -> Maybe:
+        with checkpointing.as_in_first_forward():
+            return repeat(arrays, self.options, record)
+
+
 def _keep(signature: Signature, record: Record | None, value: object, guarded: list[bool]) -> None:
-    options = signature.options, is_grad_enabled(), not record
-    if find(signature.arrays, options) is None:
-        cache.keep(signature.arrays, options, value, guarded)
+    kept = [(signature.options, value)]
+    if settings.current() != settings.AT_START:
+        inner = signature.options, _InConfig
+        kept = [(inner, value), (signature.options, (_InConfig(inner), True, True))]
+    for options, each in kept:
+        if find(signature.arrays, key := (options, is_grad_enabled(), not record)) is None:
+            cache.keep(signature.arrays, key, each, guarded)
 
 
 def is_foreign(value: object) -> bool:
@@ -228,6 +242,11 @@ def _dispatch(request: Request, record: Record | None) -> Tensor:
     return _fall_back(choice, request, record) if choice.is_fallback else compute()
 
 
+def _dispatch_eagerly(request: Request, record: Record | None) -> Tensor:
+    with checkpointing.as_in_first_forward():
+        return _dispatch(request, record)
+
+
 # A compiler cannot follow the waits of a collective.
 _dispatch_outside_compiler = internals.outside_compiler(_dispatch)
 
@@ -245,6 +264,7 @@ def normalize(request: Request, record: Record | None = None) -> Tensor:
     if not torch.compiler.is_compiling():
         for value in inputs:
             tensors.note_use(value, "batch_norm")
+        dispatch = _dispatch_eagerly
     elif request.group is not None:
         dispatch, record = _dispatch_outside_compiler, None
     if not decomposition.adds_apart(inputs.x, inputs.residual):

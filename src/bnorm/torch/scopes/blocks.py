@@ -18,7 +18,7 @@ from bnorm.definition import batching
 from bnorm.definition.operands import RunningStats
 from bnorm.errors import BadShapeError, BadTypeError, UnsupportedError
 from bnorm.host import process
-from bnorm.torch import internals
+from bnorm.torch import checkpointing, internals
 from bnorm.torch.layers.base import Layer, class_of, options_of, set_class
 from bnorm.torch.layers.patched import Patched, patched_class
 from bnorm.torch.request import Maybe, Request, channels_of
@@ -108,9 +108,10 @@ def _replays(block: Block) -> Iterator[_Replay]:
                     f"{block.title} cannot follow this kind of checkpoint into its second forward. "
                     "Use torch.utils.checkpoint.checkpoint, or open the block inside the checkpoint"
                 )
-            if not isinstance(function := getattr(place, attribute), _Replay):
-                setattr(place, attribute, function := _Replay(function))
-            yield function
+            replay = checkpointing.wrapper_of(function := getattr(place, attribute), _Replay)
+            if not isinstance(replay, _Replay):
+                setattr(place, attribute, replay := _Replay(function))
+            yield replay
 
 
 def _checked(mask: object, name: str, x: Tensor, axis: int) -> Tensor:
