@@ -8,7 +8,6 @@ import fnmatch
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import nn
 
@@ -149,7 +148,7 @@ def _obstacle(layer: nn.Module, name: str) -> str | None:
     return swap.obstacle(layer) or base.obstacle_to(layer, name, swap.needs_patching(layer))
 
 
-def configure(model: nn.Module, where: Where = None, **options: Any) -> nn.Module:
+def configure(model: nn.Module, where: Where = None, **options: object) -> nn.Module:
     """Set options on some or all of a model's BatchNorms, in place.
 
     It works before or after `fuse`, on subclasses too, and between steps for a schedule. The

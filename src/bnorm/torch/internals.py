@@ -30,6 +30,7 @@ from bnorm.arrays.torch_tensors import is_intercepted as is_intercepted
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Keywords = dict[str, object] | None  # as `__torch_function__` is given them
 
 # Modules
 

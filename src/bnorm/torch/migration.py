@@ -8,7 +8,6 @@ when it is first called, or given to one of bnorm's functions.
 import functools
 import sys
 import types
-from typing import Any
 
 import torch
 from torch import nn
@@ -30,15 +29,23 @@ def _upgrade_unless_compiling(module: nn.Module) -> None:
         _upgrade(module)
 
 
-def _traced_forward(program: _Unneeded, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
+def _traced_forward(
+    program: _Unneeded, module: nn.Module, /, *args: object, **keywords: object
+) -> object:
     """At e07b07b, `fuse` replaced the forward of each container with a partial call of this."""
     _upgrade_unless_compiling(module)
     return type(module).forward(module, *args, **keywords)
 
 
 def _forward_with_options(
-    module: nn.Module, axis: int, activation: object, frozen: bool, /, *args: Any, **keywords: Any
-) -> Any:
+    module: nn.Module,
+    axis: int,
+    activation: object,
+    frozen: bool,
+    /,
+    *args: object,
+    **keywords: object,
+) -> object:
     """Up to baee038, `revert` gave a stock module with options a partial call of this."""
     _upgrade(module)
     return module.forward(*args, **keywords)
@@ -93,7 +100,7 @@ def _gather_options(layer: base.Layer, is_reverted: bool = False) -> None:
 def _reverted(kind: type) -> type:
     """In 0.2.0, a reverted layer with an option had a class of its own."""
 
-    def open_as_reverted(layer: base.Layer, state: dict[str, Any]) -> None:
+    def open_as_reverted(layer: base.Layer, state: dict[str, object]) -> None:
         layer.__class__ = kind
         nn.Module.__setstate__(layer, state)
         _gather_options(layer, is_reverted=True)

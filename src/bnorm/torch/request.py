@@ -1,6 +1,6 @@
 """One call of a BatchNorm, as the layers hand it to `routes`, and the meaning of each option."""
 
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -181,7 +181,7 @@ def _check_running(running: RunningStats, x: Tensor, channels: int) -> None:
             )
 
 
-def _check_mask(mask: Any, x: Tensor, axis: int) -> None:
+def _check_mask(mask: object, x: Tensor, axis: int) -> None:
     if not isinstance(mask, Tensor):
         raise BadTypeError(f"mask is of type {type(mask).__name__}; pass a tensor of booleans")
     wanted = torch.bool, x.device, x.movedim(axis, -1).shape[:-1]

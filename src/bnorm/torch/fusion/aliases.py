@@ -14,7 +14,7 @@ from bnorm.definition.activations import TABLE, Activation, parse
 from bnorm.torch import internals
 
 
-def _forms(name: str) -> Iterator[tuple[Any, bool]]:
+def _forms(name: str) -> Iterator[tuple[object, bool]]:
     """Yield each function, method and operator of this name, and whether it works in place."""
     for spelt, in_place in ((name, False), (f"{name}_", True)):
         for home in (torch, F, Tensor, internals.NN_FUNCTIONS, torch.ops.aten):
@@ -32,7 +32,7 @@ class _Alias(NamedTuple):
 
 
 def _activations() -> dict[Any, _Alias]:
-    found: dict[Any, _Alias] = {}
+    found: dict[object, _Alias] = {}
     for name, row in TABLE.items():
         usual = parse(name)
         assert usual is not None
@@ -89,7 +89,9 @@ _known: dict[object, Activating] = {}
 _MOST_KNOWN = 1024  # An activation's slope may be drawn anew for each call.
 
 
-def activation(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activating | None:
+def activation(
+    function: object, args: Sequence[Any], kwargs: Mapping[str, object]
+) -> Activating | None:
     """Return what one of `ACTIVATIONS` computes with these arguments, if bnorm has that."""
     key = function, *args[1:], *kwargs.items()
     try:
@@ -101,7 +103,9 @@ def activation(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return found
 
 
-def _recognized(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activating | None:
+def _recognized(
+    function: object, args: Sequence[Any], kwargs: Mapping[str, object]
+) -> Activating | None:
     found, in_place, accepted = ACTIVATIONS[function]
     parameter, _ = TABLE[found.name].parameter or (None, None)
     names = [*([parameter] if parameter else accepted[-1]), "inplace"]
@@ -121,13 +125,13 @@ def _recognized(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return _activating(found, bool(in_place)) if given in accepted else None
 
 
-def is_plain_add(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def is_plain_add(args: Sequence[object], kwargs: Mapping[str, Any]) -> bool:
     if len(args) != 2 or args[0] is args[1]:
         return False
     return not kwargs or (kwargs.keys() == {"alpha"} and kwargs["alpha"] in (1, 1.0))
 
 
-def drops_nothing(kwargs: Mapping[str, Any]) -> bool:
+def drops_nothing(kwargs: Mapping[str, object]) -> bool:
     return kwargs.get("training") is False or (
         type(p := kwargs.get("p")) in (int, float) and p == 0
     )

@@ -265,7 +265,9 @@ class Pair:
                 x = child(x)
         return x if self.activation is None else self.activation(x)
 
-    def intercept(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    def intercept(
+        self, function: object, args: Sequence[Any], kwargs: Mapping[str, object]
+    ) -> object:
         given = recognize(function, args, kwargs)
         if given is None or given.training or given.eps != self.eps or self.options[1] != 1:
             refuse(self.name, "computes with its parameters or buffers in another way")

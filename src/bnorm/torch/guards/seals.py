@@ -13,6 +13,7 @@ from bnorm.errors import Error
 from bnorm.torch import internals
 from bnorm.torch.guards import reshapes
 from bnorm.torch.guards.reshapes import Channels
+from bnorm.torch.internals import Keywords
 
 CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
 _METADATA = (
@@ -83,7 +84,9 @@ class Guard(Protocol):
     @property
     def name(self) -> str: ...
     def array(self, name: str) -> Tensor: ...
-    def intercept(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    def intercept(
+        self, function: object, args: Sequence[Any], kwargs: Mapping[str, object]
+    ) -> object:
         """Compute a function that was given one of the arrays, if it is the module's own work."""
 
 
@@ -107,7 +110,7 @@ class Seal:
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Keywords = None
     ) -> object:
         """A layer's own forward runs, with all its branches, and arrives here."""
         kwargs, x, second = kwargs or {}, *(*args, None, None)[:2]
@@ -155,7 +158,9 @@ class Result(Seal):
         """Return the seal as it was first made, and where the channels lie now."""
         return self, Channels(self._axis)
 
-    def _reshaped(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> "Result":
+    def _reshaped(
+        self, function: Callable[..., Tensor], *args: object, **kwargs: object
+    ) -> "Result":
         (first, before), value = self._whence(), function(self._value, *args, **kwargs)
         if (channels := reshapes.after(before, function, self._value, args, value)) is None:
             self._refuse()

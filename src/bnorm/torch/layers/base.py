@@ -50,7 +50,7 @@ class Layer(nn.Module):
         is_usual = isinstance(state, dict)
         return state | {"_bnorm_options": stored | {"version": _VERSION}} if is_usual else state
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         super().__setstate__(state)
         if isinstance(stored := vars(self).get("_bnorm_options"), dict):
             fields = dict(stored)
@@ -114,7 +114,7 @@ class _Attribute:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, layer: "WithOptions | None", kind: type | None = None) -> Any:
+    def __get__(self, layer: "WithOptions | None", kind: type | None = None) -> object:
         if layer is None:
             return self
         name, record = self.name, layer._bnorm_options
@@ -235,7 +235,7 @@ class WithOptions(Layer):
         super().register_buffer(name, tensor, persistent)
         self._bnorm_track()
 
-    def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
+    def _load_from_state_dict(self, *args: object, **keywords: object) -> None:
         _this.is_loading = True
         try:
             super()._load_from_state_dict(*args, **keywords)

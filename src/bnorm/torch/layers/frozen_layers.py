@@ -9,7 +9,7 @@ that the forward read is the same.
 import functools
 import operator
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -19,6 +19,7 @@ from bnorm.definition.operands import Inputs, Options
 from bnorm.torch import internals, routes
 from bnorm.torch.fusion import aliases, records, tensors
 from bnorm.torch.fusion.records import Record
+from bnorm.torch.internals import Keywords
 from bnorm.torch.ops import decomposition
 from bnorm.torch.options import OWN, PYTORCH
 from bnorm.torch.request import Arguments, Signature, build_request
@@ -67,7 +68,9 @@ def _probes(*key: object) -> list[_Probed]:
 
 
 class _OnlyArithmetic(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[object] = (), kwargs: Keywords = None
+    ) -> object:
         if func not in aliases.METADATA and func.__name__.strip("_") not in _ARITHMETIC:
             raise ValueError(f"the forward calls {func.__name__}")
         return func(*args, **(kwargs or {}))

@@ -25,7 +25,7 @@ def refuse_options(module: Any, tool: str) -> NoReturn:
     )
 
 
-def as_leaf(module: Any, x: fx.Proxy, residual: object = None, mask: object = None) -> Any:
+def as_leaf(module: Any, x: fx.Proxy, residual: object = None, mask: object = None) -> object:
     """To `torch.fx` the layer is one call, as a stock one is, so that it still follows its mode."""
     tracer: Any = x.tracer
     if module is tracer.root or internals.has_forward_hooks(module):
@@ -72,7 +72,7 @@ def introduce_to_opacus(kind: type) -> None:
         validator.VALIDATORS[kind] = validator.VALIDATORS[nn.BatchNorm2d]
 
 
-def _fuse_as_stock(method: Callable[..., Any], is_qat: bool, *modules: nn.Module) -> Any:
+def _fuse_as_stock(method: Callable[..., object], is_qat: bool, *modules: nn.Module) -> Any:
     return method(is_qat, *(_as_stock(module, "quantization") for module in modules))
 
 

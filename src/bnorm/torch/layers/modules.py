@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 from torch.distributed import ProcessGroup
+from torch.types import Device
 
 from bnorm.definition import activations, conventions
 from bnorm.definition.conventions import CONVENTIONS, FROM_CONVENTION
@@ -77,8 +78,8 @@ class BatchNorm(WithOptions, internals.BatchNormBase):
         momentum: float | None = FROM_CONVENTION,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
         activation: activations.Spelled = None,
@@ -261,8 +262,8 @@ class SyncBatchNorm(BatchNorm):
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: ProcessGroup | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         super().__init__(

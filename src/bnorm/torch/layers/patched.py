@@ -45,7 +45,7 @@ class Patched(Layer):
         if not (is_synchronized or record.beyond_pytorch()):
             self._bnorm_become(self._bnorm_original)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         state = self.__getstate__()
         if not self._bnorm_options.uses_aten:
             return new_patched, (self._bnorm_original,), state
@@ -133,7 +133,7 @@ class _InterceptWithOptions(InterceptMode):
         return routes.normalize(request, layer._bnorm_record)
 
 
-def _intercepting(layer: Patched, *args: Any, **keywords: Any) -> object:
+def _intercepting(layer: Patched, *args: object, **keywords: object) -> object:
     has_options = layer._bnorm_options is not PYTORCH and layer._bnorm_changes_call()
     with (_InterceptWithOptions if has_options else InterceptMode)(layer) as mode:
         result = layer._bnorm_original.forward(layer, *args, **keywords)
@@ -193,7 +193,7 @@ def patched_class(original: type[nn.Module]) -> type:
     is_frozen = not issubclass(original, internals.BatchNormBase)
 
     @functools.wraps(original.forward)
-    def forward(self: Patched, *args: Any, **keywords: Any) -> object:
+    def forward(self: Patched, *args: object, **keywords: object) -> object:
         if getattr(self, "_bnorm_original", None) is not original:
             # The layer was lazy, and has been built since this method was looked up.
             return self.forward(*args, **keywords)

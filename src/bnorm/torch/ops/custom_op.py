@@ -39,7 +39,9 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     return y, stats[MEAN], stats[VAR]
 
 
-def _options(axis: int, eps: float, activation: Activation | None, *batch_options: Any) -> Options:
+def _options(
+    axis: int, eps: float, activation: Activation | None, *batch_options: object
+) -> Options:
     return Options(axis, eps, activation, None, batching.of(*batch_options))
 
 
@@ -152,24 +154,24 @@ def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]
 
 
 class _Arguments(NamedTuple):
-    """Those of `batch_norm`, or one value for each of them."""
+    """Those of `batch_norm`."""
 
-    x: Any = None
-    weight: Any = None
-    bias: Any = None
-    mean: Any = None
-    var: Any = None
-    residual: Any = None
-    axis: Any = None
-    eps: Any = None
-    activation: Any = None
-    parameter: Any = None
-    mask: Any = None
-    ghost: Any = None
-    renorm: Any = None
+    x: Tensor
+    weight: Maybe
+    bias: Maybe
+    mean: Maybe
+    var: Maybe
+    residual: Maybe
+    axis: int
+    eps: float
+    activation: str | None
+    parameter: float | None = None
+    mask: Maybe = None
+    ghost: int | None = None
+    renorm: Maybe = None
 
 
-def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     given, (y, stats) = _Arguments(*inputs), output
     ctx.mark_non_differentiable(stats)
     activation, gate = _activation(given.activation, given.parameter), None
@@ -178,7 +180,7 @@ def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, Tensor]) -
         gate = y if ctx.gated else given.residual
     ctx.save_for_backward(given.x, given.weight, given.bias, gate, stats, given.mask)
     ctx.frozen, ctx.has_renorm = given.mean is not None, given.renorm is not None
-    ctx.given = given._replace(**dict.fromkeys((*Inputs._fields, "mask", "renorm")))
+    ctx.given = _Arguments._make(None if isinstance(each, Tensor) else each for each in given)
 
 
 def _backward(ctx: Any, dy: Tensor, dstats: Maybe) -> tuple[Maybe, ...]:
@@ -207,7 +209,7 @@ def _backward(ctx: Any, dy: Tensor, dstats: Maybe) -> tuple[Maybe, ...]:
         grads = Grads(*[next(computed) if flag else None for flag in wanted])
         grads = grads._replace(residual=dy) if passes_on else grads
     # The dispatcher leaves out the last arguments where they have their defaults.
-    return tuple(_Arguments(**grads._asdict()))[: len(ctx.needs_input_grad)]
+    return tuple(map(grads._asdict().get, _Arguments._fields))[: len(ctx.needs_input_grad)]
 
 
 batch_norm.register_autograd(_backward, setup_context=_save)

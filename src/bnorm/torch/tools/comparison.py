@@ -32,7 +32,7 @@ class Comparison:
         return self._table
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     found = []
     for leaf in internals.leaves(value):
         if isinstance(leaf, Tensor):
@@ -49,7 +49,7 @@ def _own(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad).clone()
 
 
-def _step(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
+def _step(model: nn.Module, inputs: object, keywords: Any) -> list[Tensor]:
     with (
         internals.same_random_state(),
         torch.set_grad_enabled(model.training and torch.is_grad_enabled()),
@@ -61,7 +61,7 @@ def _step(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
     return [each.detach() for each in outputs]
 
 
-def outputs_of(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
+def outputs_of(model: nn.Module, inputs: object, keywords: Any) -> list[Tensor]:
     """Call the model on copies of the inputs, and with the same random numbers each time."""
     inputs, keywords = internals.map_only(Tensor, _own, (inputs, keywords))
     with internals.same_random_state():
@@ -93,7 +93,9 @@ def _peak(step: Callable[[], object]) -> int:
     return max(itertools.accumulate((event.nbytes() for event in events), initial=1))
 
 
-def compare(model: nn.Module, *inputs: Any, recompute: bool = False, **keywords: Any) -> Comparison:
+def compare(
+    model: nn.Module, *inputs: object, recompute: bool = False, **keywords: object
+) -> Comparison:
     """Run a model as PyTorch would and as `fuse` would, on copies.
 
     In training mode a step is forward and backward. In eval mode it is a forward without gradients.

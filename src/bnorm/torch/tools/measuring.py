@@ -19,6 +19,7 @@ from bnorm.definition.conventions import CONVENTIONS
 from bnorm.definition.operands import Inputs, Options, RunningStats
 from bnorm.errors import UnsupportedError
 from bnorm.torch import internals, routes, scopes
+from bnorm.torch.internals import Keywords
 from bnorm.torch.layers import swap
 from bnorm.torch.layers.base import options_of
 from bnorm.torch.layers.modules import BatchNorm
@@ -100,7 +101,7 @@ class _InParents(torch.overrides.TorchFunctionMode):
         self._measurement = measurement
 
     def __torch_function__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Keywords = None
     ) -> object:
         return self._measurement.call_function(func, args, kwargs or {})
 
@@ -139,7 +140,7 @@ class Measurement(blocks.Block):
         return {layer: not _communicates_by_itself(layer) for layer in self.layers.values()}
 
     def _follow(
-        self, channels: Channels, func: Any, args: Any, kwargs: Any, result: object
+        self, channels: Channels, func: Any, args: Any, kwargs: dict[str, object], result: object
     ) -> None:
         """Note which channels a copy or a part of a running mean stands for."""
         mean, *rest = args
@@ -153,7 +154,7 @@ class Measurement(blocks.Block):
                     self._channels[part] = Channels(channels.layer, positions.cpu())
 
     def call_function(
-        self, func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any]
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
         if self._is_watching and (given := recognize(func, args, kwargs)) is not None:
             request = build_request(PYTORCH._replace(uses_aten=True), given)

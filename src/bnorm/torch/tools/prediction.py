@@ -5,6 +5,7 @@ import copy
 import inspect
 import io
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -25,7 +26,7 @@ class Outcome(NamedTuple):
 class _Tracer(fx.Tracer):
     """A tracer that notes which layer each BatchNorm's node belongs to."""
 
-    def __init__(self, opaque: tuple[Any, ...]) -> None:
+    def __init__(self, opaque: tuple[Callable[..., object], ...]) -> None:
         super().__init__(autowrap_functions=opaque)
         self.layers: dict[fx.Node, str] = {}
 
@@ -85,7 +86,7 @@ def _outcomes(tracer: _Tracer) -> dict[str, Outcome]:
     return found
 
 
-def _helpers(module: nn.Module) -> tuple[Any, ...]:
+def _helpers(module: nn.Module) -> tuple[Callable[..., object], ...]:
     """Return the global functions that the forwards name."""
     forwards = {inspect.unwrap(type(each).forward) for each in module.modules()}
     named = (each.__globals__.get(name) for each in forwards for name in each.__code__.co_names)

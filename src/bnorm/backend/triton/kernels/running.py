@@ -58,9 +58,9 @@ def _move(
 def _update(stats: tl.tensor, buffers: tl.tensor, count: tl.tensor, channels: tl.tensor) -> None:
     """Update every channel in one program, since whether any is updated may depend on them all."""
     running_mean, running_var, counter, kind, has_counter, factor_bits, unbiased, skips = buffers
-    factor = from_bits(factor_bits)
+    factor, updates = from_bits(factor_bits), tl.load(counter, has_counter != 0, 0) + 1
     if factor < 0:  # That stands for a plain average.
-        factor = 1 / (tl.load(counter) + 1).to(tl.float64)
+        factor = 1 / updates.to(tl.float64)
     keep, corrected = 1 - factor, factor * (count / (count - unbiased))
     tl.debug_barrier()  # Every thread has now read the counter, and written its part of `stats`.
     # The first of two passes only looks.
@@ -78,7 +78,7 @@ def _update(stats: tl.tensor, buffers: tl.tensor, count: tl.tensor, channels: tl
         is_allowed = (turn == 0) | (tl.sum(spoilt, 0) == 0)
         turn += 1
     if is_allowed & (has_counter != 0):
-        tl.store(counter, tl.load(counter) + 1)
+        tl.store(counter, updates)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +76,7 @@ def instance_norms(model: nn.Module) -> dict[str, nn.Module]:
 
 class Examination:
     def __init__(self, stand_in: StandIn, batches: feeding.Batches, call: feeding.Call) -> None:
-        self.stand_in, self._call, self._few = stand_in, call, list[Any]()
+        self.stand_in, self._call, self._few = stand_in, call, list[object]()
         self.skipped = dict[str, str]()
         for name, module in stand_in.model.named_modules():
             why = (

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +83,7 @@ class Observation(Measurement):
         return modes
 
     def call_function(
-        self, func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any]
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
         # The module that calls it stays in eval mode, since in training it might want targets.
         if self.with_dropout and func in _DROPOUTS and "training" in kwargs:
@@ -98,7 +97,7 @@ class Observation(Measurement):
             request = request._replace(options=request.options._replace(eps=self.eps))
         return super().rewritten(channels, request, found)
 
-    def took_own_moments(self, name: str, args: Sequence[Any], old: Tensor) -> None:
+    def took_own_moments(self, name: str, args: Sequence[object], old: Tensor) -> None:
         try:
             super().took_own_moments(name, args, old)
         except UnsupportedError:

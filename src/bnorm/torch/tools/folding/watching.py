@@ -16,6 +16,7 @@ from bnorm.torch.fusion import aliases
 from bnorm.torch.guards import reshapes, seals
 from bnorm.torch.guards.pairs import FUNCTIONS
 from bnorm.torch.guards.reshapes import Channels
+from bnorm.torch.internals import Keywords
 from bnorm.torch.layers import swap
 from bnorm.torch.layers.base import options_of
 
@@ -107,7 +108,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         self._follow(result, Source(output, Channels(axis)))
 
     def __torch_function__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Keywords = None
     ) -> object:
         result = func(*args, **(kwargs := kwargs or {}))
         if func in aliases.METADATA or func is internals.ASSERT:
