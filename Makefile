@@ -13,7 +13,7 @@ NVIDIA := $(CURDIR)/build/cudnn/nvidia
 # The tests start some hundred processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test demo-torch demo-fuse test-sweep test-models test-wheel test-lowest test-cudnn test-huge test-gpu bench
+.PHONY: demo test demo-torch demo-fuse test-sweep test-models test-wheel test-lowest test-cudnn test-huge test-card test-gpu bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -59,6 +59,12 @@ test-cudnn: $(VENV)/.dev build/cudnn/nvidia/cu13
 test-huge: $(VENV)/.dev
 	$(BIN)/pytest -m huge
 
+# The environment of the models has a CUDA build of PyTorch.
+test-card: $(MODELS)/.ready
+	$(MODELS)/bin/python tests/card/run.py -n auto --maxprocesses 4 \
+		tests/backend/contract tests/backend/test_triton.py \
+		tests/torch/test_gpu.py tests/torch/test_left_to_pytorch.py
+
 # With the Python that has a CUDA build of PyTorch. It installs nothing.
 test-gpu:
 	$(PYTHON) benchmarks/gpu.py
@@ -93,7 +99,7 @@ $(MODELS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(MODELS)
 	$(MODELS)/bin/python -m pip install --quiet --editable . \
 		torch==2.14.1 torchvision==0.29.1 timm transformers accelerate \
-		lightning onnx onnxscript pytest scikit-image scikit-learn ultralytics
+		hypothesis lightning onnx onnxscript pytest pytest-xdist scikit-image scikit-learn ultralytics
 	touch $@
 
 # These take 1.4 GB, and are kept apart so that the other tests run without them.

@@ -140,7 +140,7 @@ def gradient_sums(
             tl.debug_barrier()
             first, second = _sums(
                 (x, kept_g), None, None, truth, per_channel, path, parameter,
-                PLANAR, VEC, ROWS, COLUMNS, identity, False, _DOWN,
+                PLANAR, VEC, ROWS, COLUMNS, identity, False, False, _DOWN,
             )
         of_g = tl.where(is_sound, of_g, first.to(tl.float64) * _UP)
         of_product = tl.where(is_sound, of_product, second.to(tl.float64) * _UP)
