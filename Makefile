@@ -59,9 +59,9 @@ test-cudnn: $(VENV)/.dev build/cudnn/nvidia/cu13
 test-huge: $(VENV)/.dev
 	$(BIN)/pytest -m huge
 
-# The environment of the models has a CUDA build of PyTorch.
+# The environment of the models has a CUDA build of PyTorch. The card cannot compute for cuDNN.
 test-card: $(MODELS)/.ready
-	$(MODELS)/bin/python tests/card/run.py -n auto --maxprocesses 4 \
+	$(MODELS)/bin/python tests/card/run.py -n auto --maxprocesses 4 -k 'not cudnn' \
 		tests/backend/contract tests/backend/test_triton.py \
 		tests/torch/test_gpu.py tests/torch/test_left_to_pytorch.py
 

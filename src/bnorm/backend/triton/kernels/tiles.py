@@ -130,6 +130,8 @@ def put(
 ) -> None:
     if ADD:
         value += tl.load(tensor + index, mask, 0.0).to(value.dtype)
+        if len(index.shape) == 1:  # Every warp has read these few values, and only one writes them.
+            tl.debug_barrier()
     if tensor.dtype.element_ty != tl.float64:
         value = value.to(tl.float32)
     tl.store(tensor + index, value.to(tensor.dtype.element_ty), mask)
