@@ -190,11 +190,11 @@ def test_a_thread_starts_on_the_share_that_has_its_number(fresh, monkeypatch, nu
     thread_number = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: number)
     kind = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
     sweeps = kind(lambda job, table, first, channels, part: firsts.append(first))
-    runtime = team._Runtime(lambda function, job, *_: function(job), team._address(thread_number))
+    runtime = team._Runtime(lambda function, job, *_: function(job), team.address_of(thread_number))
 
     def watched(specs):
         core, found = functions(specs)
-        return core, found._replace(sweeps=team._address(sweeps))
+        return core, found._replace(sweeps=team.address_of(sweeps))
 
     monkeypatch.setattr(launch, "_functions", watched)
     monkeypatch.setattr(team, "_openmp", lambda: runtime)

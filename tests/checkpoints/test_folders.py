@@ -10,6 +10,7 @@ from support import command
 from writers import torch_state
 
 import bnorm
+from bnorm.checkpoints import reading
 
 SMALL = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128}
 FAMILIES = {
@@ -24,12 +25,10 @@ FAMILIES = {
 def test_each_family_against_its_real_model(family, tmp_path):
     kind = getattr(hf, family)
     (model := kind(kind.config_class(**FAMILIES[family]))).save_pretrained(tmp_path)
-    rows = json.loads(command("check", tmp_path, "--json").stdout)["layers"]
-    known = {row["name"]: row["eps"] for row in rows if "eps" not in row["assumed"]}
+    layers, assumed, *_ = reading.opened(tmp_path)
+    known = {name: layer.eps for name, layer in layers.items() if "eps" not in assumed[name]}
     assert known == {name: model.get_submodule(name).eps for name in known}
-    assert {row["name"].split(".")[0] for row in rows if row["name"] not in known} <= {
-        "segmentation_head"
-    }
+    assert {name.split(".")[0] for name in layers.keys() - known.keys()} <= {"segmentation_head"}
     assert 0.002 in known.values()
 
 

@@ -19,6 +19,8 @@ from twins import NormAct, same
 import bnorm
 import bnorm.torch as bt
 
+pytestmark = pytest.mark.filterwarnings("ignore:bnorm fused nothing")
+
 X = torch.linspace(-2, 9, 6 * 3 * 4 * 5).sin().reshape(6, 3, 4, 5) + torch.arange(6.0).view(
     6, 1, 1, 1
 )

@@ -84,7 +84,7 @@ def tagged():
         (None, None, {"renorm": (0, 1)}, "renorm is"),
         (None, "0.backbone", {"frozen": True}, "matches no BatchNorm.*'0.backbone.0'"),
         (None, lambda name, layer: False, {"frozen": True}, "matches no BatchNorm"),
-        (None, ["0.head"], {"frozen": True}, "where is of type list"),
+        (None, [0], {"frozen": True}, "where is of type list"),
         (None, "*.2", {"frozen": False}, "frozen by its own class"),
         (nn.BatchNorm2d(3, track_running_stats=False), None, {"frozen": True}, "no running"),
         (nn.SyncBatchNorm(3), None, {"momentum": 0.5, "ghost": 2}, "SyncBatchNorm has neither"),

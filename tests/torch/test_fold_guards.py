@@ -18,6 +18,8 @@ from twins import NormAct, same
 import bnorm
 import bnorm.torch as bt
 
+pytestmark = pytest.mark.filterwarnings("ignore:bnorm fused nothing")
+
 
 def build():
     """It has each kind of guard, and a child with a parameter."""

@@ -83,7 +83,8 @@ class Bound:
         # Where the kernel takes bare addresses, nothing else need happen in a call.
         self._launch = self.kernel.by_address if self.copies.is_direct and is_plain else None
         self._at = library.raw_address
-        self._stats_at: Callable[[Array], int] = address if problem.device == "cpu" else self._at
+        # `native` has its statistics in NumPy, whatever x is.
+        self._stats_at: Callable[[Array], int] = address if self.backend == "native" else self._at
 
 
 class PreparedBackward(Bound):

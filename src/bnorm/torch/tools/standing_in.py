@@ -4,6 +4,7 @@ import contextlib
 import copy
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -157,5 +158,7 @@ class StandIn:
             stack.enter_context(self._aliased())
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
             stack.enter_context(register_module_forward_pre_hook(notice))
             yield
