@@ -423,6 +423,16 @@ def test_it_follows_the_number_of_threads(caplog):
     assert all(map(torch.equal, results, results[1:]))
 
 
+def test_the_blocks():
+    layer, twin, x = nn.BatchNorm1d(3), nn.BatchNorm1d(3), torch.randn(12, 3) + 2
+    with bt.accumulate(layer):
+        layer(x[:4]), layer(x[4:])
+    with bt.no_update(layer):
+        same(layer(x), twin(x))
+    assert calls() == 4
+    same(layer.state_dict(), twin.state_dict())
+
+
 def test_the_switches_nest():
     with bt.disable():
         states = [bt.is_enabled()]

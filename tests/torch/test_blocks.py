@@ -161,6 +161,19 @@ def test_no_trace_is_left(block, take):
         assert (type(other), other.num_batches_tracked) == (type(model[3]), count + 1)
 
 
+def test_blocks_that_end_in_another_order():
+    first, second = bt.no_update(model := build()), bt.masked(model, MASK)
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert not model(X)[~MASK[:, None].expand(-1, 4, -1, -1)].any()
+    second.__exit__(None, None, None)
+    assert (type(model[0]), type(model[3]), model[0].num_batches_tracked) == (
+        nn.BatchNorm2d,
+        NormAct,
+        1,
+    )
+
+
 def backward_through(model, y):
     (y * y.detach().cos()).sum().backward()
     return [each.grad for each in model.parameters()]

@@ -106,9 +106,10 @@ def test_a_model_that_was_tuned_on_frozen_statistics():
 
 
 @pytest.mark.parametrize("loss", [None, LOSS])
-def test_sorted_batches_get_no_advice_to_recalibrate(loss):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_sorted_batches_get_no_advice_to_recalibrate(loss, frozen):
     data = [draw(32, torch.full((32,), label // 2)) for label in range(10)]
-    diagnosis = bt.diagnose(healthy(), data, loss=loss)
+    diagnosis = bt.diagnose(bt.configure(healthy(), frozen=frozen), data, loss=loss)
     assert [kind for kind, _ in found(diagnosis)] == ["correlated"]
     assert "recalibrate(" not in str(diagnosis)
 

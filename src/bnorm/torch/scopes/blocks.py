@@ -196,7 +196,8 @@ def _leave(layer: Layer, entry: _Entry, kind: type) -> None:
         del vars(layer)["_bnorm_options"]
         set_class(layer, layer._bnorm_original)
         # A wrapper, such as FSDP's, has been made anew.
-        layer.__class__ = kind if class_of(layer) in kind.__bases__ else type(layer)
+        is_wrapper = class_of(layer) in kind.__bases__ and not issubclass(kind, Patched)
+        layer.__class__ = kind if is_wrapper else type(layer)
     else:
         Layer._bnorm_set(layer, record)
 

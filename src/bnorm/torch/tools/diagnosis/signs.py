@@ -64,13 +64,15 @@ def shared(layer: Examined) -> Sign | None:
 
 
 def correlated(layer: Examined) -> Sign | None:
-    if not (_follows_its_batch(layer) and (excess := distances.correlation(layer.seen))):
+    """Even where that does a layer no harm, no cure can be judged on such batches."""
+    if not (excess := distances.correlation(layer.seen)):
         return None
     return Sign(
         f"the means of its batches vary {min(excess, 1e6):,.0f} times as much as those of shuffled "
         "batches would",
         "Shuffle the data, as with DataLoader(data, shuffle=True), and train on. If you cannot, "
         f"train on after {_RENORM}. These batches cannot show whether the statistics fit",
+        level=health.WARNING if _follows_its_batch(layer) else health.NOTE,
     )
 
 
