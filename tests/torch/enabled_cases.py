@@ -182,7 +182,10 @@ def check_random_call(seed):
     x, weight, bias = draw_tensor(random, shape, dtype), vector(), vector()
     mean, var = (None, None) if training and random.random() < 0.3 else (vector(0), vector(0))
     momentum = random.choice([0.1, 0.9, 0.0, -1.0])
-    want = check_against_stock("forward", [x, weight, bias, mean, var, training, momentum, eps])
+    # PyTorch's threads race on a statistic whose channels are all one value in memory.
+    races = training and any(each is not None and 0 in each.stride() for each in (mean, var))
+    arguments = [x, weight, bias, mean, var, training, momentum, eps]
+    want = check_against_stock("forward", arguments, compares_values=not races)
     if isinstance(want, str):
         return
     dy, mask = draw_tensor(random, shape, dtype), [random.random() < 0.8 for _ in range(3)]
@@ -191,16 +194,19 @@ def check_random_call(seed):
     if isinstance(check_against_stock("backward", arguments, compares_values=False), str):
         return
     dense = [
-        a.clone(memory_format=torch.contiguous_format) if torch.is_tensor(a) else a
+        a.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+        if torch.is_tensor(a)
+        else a
         for a in arguments
     ]
+    if training and x.numel() > shape[1]:  # bnorm recovers the digits that the saved ones lack.
+        dense[5:7] = STOCK["forward"](dense[1], None, None, None, None, True, 0.0, eps)[1:]
     limit = max(2e-3, 40 * torch.finfo(dtype).eps)
     got, want = OPERATORS["backward"](*arguments), STOCK["backward"](*dense)
     for ours, theirs in zip(got, want, strict=True):
         if theirs is not None:
-            assert_close(
-                ours, theirs, rtol=limit, atol=limit * max(1, (x.numel() / shape[1]) ** 0.5)
-            )
+            room = limit * max(1, (x.numel() / shape[1]) ** 0.5)
+            assert_close(ours.double(), theirs, rtol=limit, atol=room)
 
 
 @pytest.mark.parametrize(
@@ -615,7 +621,8 @@ def test_thousands_of_shapes_keep_memory_flat(shapes):
 
     room, sizes = torch.randn(40_000), []
     for n in range(shapes):
-        x = room[: (n % 100 + 2) * (n // 100 + 1)].view(n % 100 + 2, -1)
+        columns, rows = divmod(n * 7919 % shapes, 100)  # Large shapes come as early as small ones.
+        x = room[: (rows + 2) * (columns + 1)].view(rows + 2, -1)
         first, second = (F.batch_norm(x, None, None, training=True) for _ in range(2))
         assert torch.equal(first, second)
         if n in (shapes // 2, shapes - 1):

@@ -263,7 +263,8 @@ def _new(
     try:
         prepared = kind(call, strict)
     except UnsupportedError as error:
-        if strict is None or call.problem.device != "cpu":  # A named one may only have failed once.
+        # A named back end may only have failed once, and a small stack's size is in the message.
+        if (strict is None or call.problem.device != "cpu") and not _stack.is_small:
             cache.keep(arrays, signature, _Refusal(str(error)))
         raise
     cache.keep(arrays, signature, prepared)

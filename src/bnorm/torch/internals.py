@@ -214,9 +214,9 @@ def in_compiled_autograd() -> bool:
 def is_followed() -> bool:
     """Whether something follows a backward: this is `is_intercepted` or `in_compiled_autograd`."""
     return (
-        any(map(call, INTERCEPTORS))
+        (_COMPILED_AUTOGRAD in sys.modules and in_compiled_autograd())  # It cannot trace the rest.
+        or any(map(call, INTERCEPTORS))
         or forward_ad._current_level >= 0
-        or (_COMPILED_AUTOGRAD in sys.modules and in_compiled_autograd())
     )
 
 
