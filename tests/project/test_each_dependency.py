@@ -71,7 +71,8 @@ def test_the_readers(tmp_path):
 def test_the_command(tmp_path, monkeypatch, capsys):
     assert "Missing argument" in command("explain", status=2).stderr
     assert "checkpoint's file or folder" in command("check", "--help", COLUMNS="120").stdout
-    tuned = command("tune", "8x4x6x6", "--json", BNORM_PREFER="")
+    # A tuning in the shared cache would reach the other tests.
+    tuned = command("tune", "8x4x6x6", "--json", BNORM_PREFER="", BNORM_CACHE_DIR=str(tmp_path))
     assert json.loads(tuned.stdout)
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
