@@ -40,3 +40,13 @@ def test_it_keeps_its_back_end(reentrant, backward, block):
                 ).result() if backward == "on a thread" else loss.backward()
     want = "native" if backward == "alone in the block" else "reference"
     assert backends == [want] * (2 if reentrant else 4)
+
+
+def test_a_checkpoint_of_one_of_bnorms_own_layers():
+    layer, x = bt.BatchNorm1d(4), torch.randn(8, 4, requires_grad=True)
+    with bnorm.config(threads=1), bt.no_update(layer):
+        y = checkpoint(layer, x, use_reentrant=True)
+    (want,) = torch.autograd.grad(nn.BatchNorm1d(4)(x).sin().sum(), x)
+    y.sin().sum().backward()
+    torch.testing.assert_close(x.grad, want, rtol=1e-4, atol=1e-4)
+    assert layer.num_batches_tracked == 0

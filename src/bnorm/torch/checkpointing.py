@@ -6,6 +6,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from bnorm import settings
 from bnorm.torch import internals
@@ -18,9 +19,20 @@ class _ThisThread(threading.local):
 _this = _ThisThread()
 
 
-class _WithSettings:
+class Wrapper:
+    """It stands in for the function that a checkpoint will run again."""
+
     def __init__(self, function: Callable[..., object]) -> None:
-        self.function, self._settings = function, settings.current()._asdict()
+        self.function = function
+
+
+Kind = TypeVar("Kind", bound=Wrapper)
+
+
+class _WithSettings(Wrapper):
+    def __init__(self, function: Callable[..., object]) -> None:
+        super().__init__(function)
+        self._settings = settings.current()._asdict()
 
     def __call__(self, *args: object, **keywords: object) -> object:
         before, _this.has_first_settings = _this.has_first_settings, True
@@ -31,11 +43,15 @@ class _WithSettings:
             _this.has_first_settings = before
 
 
-def wrapper_of(function: object, kind: type) -> object:
-    """Return the wrapper of this class around what a checkpoint will run again, or None."""
-    while not isinstance(function, kind) and type(function).__module__.startswith("bnorm."):
-        function = function.function  # type: ignore[attr-defined]
-    return function if isinstance(function, kind) else None
+def wrapped(place: object, attribute: str, kind: type[Kind]) -> Kind:
+    """Return the wrapper of this class around what a checkpoint will run again. It is made once."""
+    function = outermost = getattr(place, attribute)
+    while isinstance(function, Wrapper):
+        if isinstance(function, kind):
+            return function
+        function = function.function
+    setattr(place, attribute, wrapper := kind(outermost))
+    return wrapper
 
 
 def as_in_first_forward() -> contextlib.AbstractContextManager[None]:
@@ -45,7 +61,6 @@ def as_in_first_forward() -> contextlib.AbstractContextManager[None]:
     if not _this.has_first_settings and internals.is_recomputation():
         return settings.changed(**settings.AT_START._asdict())
     for place, attribute in internals.open_checkpoints():
-        function = getattr(place, attribute, None)
-        if function is not None and not wrapper_of(function, _WithSettings):
-            setattr(place, attribute, _WithSettings(function))
+        if getattr(place, attribute, None) is not None:
+            wrapped(place, attribute, _WithSettings)
     return contextlib.nullcontext()

@@ -60,8 +60,12 @@ def _compile(spec: Spec) -> bytes:
     if can_try and stacks.this.size >= _STACK_TO_COMPILE:
         _was_interrupted = True
         # An interrupt can come out of an import as an error of any kind.
-        with contextlib.suppress(*[Exception] * children.has_python()):
+        try:
             (code,) = _compile_here([spec], SOURCE)
+        except Exception:
+            if not children.has_python():
+                raise
+        else:
             _was_interrupted = False
             return code
     (code,) = children.call(__name__, "_compile_here", [spec], SOURCE, seconds=_MOST_SECONDS)

@@ -83,11 +83,12 @@ def blocks_on(layer: nn.Module) -> list[Block]:
     return [entry.block for entry in _open.get(layer, ())]
 
 
-class _Replay:
+class _Replay(checkpointing.Wrapper):
     """It runs a checkpoint's forward again as it first ran, whichever blocks are open by then."""
 
     def __init__(self, function: Callable[..., object]) -> None:
-        self.function, self.held = function, dict[nn.Module, str]()
+        super().__init__(function)
+        self.held = dict[nn.Module, str]()
         self.masks: dict[nn.Module, list[Maybe]] = {}
 
     def __call__(self, *args: object, **keywords: object) -> object:
@@ -108,10 +109,7 @@ def _replays(block: Block) -> Iterator[_Replay]:
                     f"{block.title} cannot follow this kind of checkpoint into its second forward. "
                     "Use torch.utils.checkpoint.checkpoint, or open the block inside the checkpoint"
                 )
-            replay = checkpointing.wrapper_of(function := getattr(place, attribute), _Replay)
-            if not isinstance(replay, _Replay):
-                setattr(place, attribute, replay := _Replay(function))
-            yield replay
+            yield checkpointing.wrapped(place, attribute, _Replay)
 
 
 def _checked(mask: object, name: str, x: Tensor, axis: int) -> Tensor:
