@@ -8,7 +8,7 @@ import threading
 
 from bnorm.errors import UnsupportedError
 
-# A kernel keeps up to 100 kB of tables on its stack.
+# A kernel keeps up to 110 kB of tables on its stack.
 FOR_KERNELS = 128 << 10
 _UNKNOWN = sys.maxsize
 

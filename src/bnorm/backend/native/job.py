@@ -15,11 +15,8 @@ MAX_WIDTH = 1024
 # Rows added in registers before the sums of their columns go back to memory. The loop is
 # written out for this many.
 STRIP = 4
-# float64 values that a thread has on its stack for the block of one group.
-LOCAL_BLOCK = 5 * MAX_WIDTH
 
-# The rows of a block. Each channel has two totals and a flag, and then two sums for each tile. A
-# backward that refines its statistics has the two sums of forward for each tile after all those.
+# The rows of a block. Each channel has two totals and a flag, and then the sums of each tile.
 TOTALS, DOUBTED, PARTS = 0, 2, 3
 
 ENTRY = "bnorm_kernel"
@@ -66,10 +63,6 @@ class Tiling(NamedTuple):
         """The length of a row of a block: the channels of a group, in whole vectors."""
         return -(-self.group // LANES) * LANES
 
-    def block(self, refines: bool) -> int:
-        """float64 values for one group's totals, its flags, and the sums of each part."""
-        return self.pitch * (PARTS + (4 if refines else 2) * self.parts)
-
 
 class Schedule(NamedTuple):
     """The rest of what stays the same from call to call."""
@@ -84,7 +77,8 @@ class Schedule(NamedTuple):
     ghost_rows: int
     mask_pitch: int  # bytes of the mask for each row
     pitch: int
-    block: int
+    summed: int  # It counts a tile's sums: two, and two more to refine the statistics.
+    block: int  # float64 values for one group's totals, its flags, and the sums of each part
     strips: int
     sweep_parts: int  # tasks that write one group
     across: bool  # The tasks that write follow the rows, from one group to the next.
@@ -116,7 +110,6 @@ class Functions(NamedTuple):
     rest: int  # It gives up the processor for some microseconds.
     sums: int = 0
     sweeps: int = 0
-    moments: int = 0  # The sums of forward, for a backward that refines its statistics.
     thread_number: int = 0  # OpenMP's. Without it, threads are seated in the order of arrival.
 
 
@@ -144,7 +137,7 @@ SAMPLES = 8  # from which a channel's mean is guessed
 _FIXED = Tiling._fields + Schedule._fields + Functions._fields + Update._fields
 _REAL = ("eps", "parameter", "values", "slack", "factor", "correction", "largest")
 RECORD = np.dtype([(name, "f8" if name in _REAL else "i8") for name in _FIXED + ADDRESSES])
-# The team's scratch memory starts at the last cache line before this: counters, then shared sums.
+# The team's scratch memory starts at the last cache line before this: counters, then the blocks.
 SCRATCH_OFFSET = RECORD.itemsize + 8 * LINE
 
 _pack_fixed = struct.Struct("".join("d" if name in _REAL else "q" for name in _FIXED)).pack
@@ -182,6 +175,7 @@ class Spec(NamedTuple):
     gated: bool = False  # Backward reads a gate in the residual's place.
     masked: bool = False
     rounds_z: bool = False
+    refines: bool = False  # The sums of backward include those of forward.
 
     @property
     def precision(self) -> str:

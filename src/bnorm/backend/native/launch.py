@@ -77,8 +77,8 @@ def prepare(problem: Problem, library: Library, variant: str, copy: bool = False
     fixed = tiling._asdict() | schedule._asdict() | functions._asdict()
     at, host_at = library.raw_address, NUMPY.address
     flags = host_at(masks.FLAGS) if masks.is_by_row(tiling) and problem.masked else 0
-    has_shared_sums = not schedule.by_group and schedule.first_phase == job.SUM
-    scratch = job.LINE * (schedule.seats + 1) + has_shared_sums * tiling.groups * schedule.block
+    blocks = schedule.seats if schedule.by_group else tiling.groups
+    scratch = job.LINE * (schedule.seats + 1) + blocks * schedule.block
     # OpenMP ends the threads that a smaller team leaves out, so every call asks for the same team.
     threads = 1 if schedule.seats == 1 else problem.threads
 

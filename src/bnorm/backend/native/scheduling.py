@@ -46,9 +46,7 @@ def specs_of(problem: Problem) -> dict[str, job.Spec]:
     specs = {"core": sweeps.core}
     if first == job.SUM:  # The moments of x do not depend on what follows the normalization.
         sums = sweeps if is_backward else sweeps._replace(activation=None, residual=False)
-        specs["sums"] = sums._replace(kernel="sums")
-        if problem.saved_as:
-            specs["moments"] = job.Spec("sums", problem.dtype)
+        specs["sums"] = sums._replace(kernel="sums", refines=problem.saved_as is not None)
     if last == job.MAP:
         specs["sweeps"] = sweeps
     return specs
@@ -120,9 +118,7 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
     # Taking a group through every phase finds it still in the cache for the second pass, but
     # there must be groups enough to keep the threads level.
     level = tiling.groups % seats == 0 or tiling.groups >= 8 * seats
-    block = tiling.block(refines=problem.saved_as is not None)
-    fits = block <= job.LOCAL_BLOCK
-    by_group = fits and not is_shared and (tiling.parts == 1 or (level and first == job.SUM))
+    by_group = not is_shared and (tiling.parts == 1 or (level and first == job.SUM))
 
     stream = {"streaming stores": True, "cached stores": False}.get(
         variant, _streams(problem, tiling, seats)
@@ -146,7 +142,7 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
     is_in_order = tiling.groups == problem.ghosts or (tiling.planar and tiling.outer <= 2)
     if is_in_order and SMALL * processor.last_cache(seats) >= problem.nbytes:
         sum_ahead = map_ahead = 0
-    tensors = {"x", "residual"}
+    summed, tensors = 4 if problem.saved_as else 2, {"x", "residual"}
     usual = problem.op != "backward" or (
         problem.needs & tensors == (tensors if _reads_residual(problem) else {"x"})
         and not (problem.frozen or problem.accumulate & tensors)
@@ -162,7 +158,8 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         ghost_rows=problem.ghost_rows,
         mask_pitch=masks.pitch(tiling),
         pitch=tiling.pitch,
-        block=block,
+        summed=summed,
+        block=tiling.pitch * (job.PARTS + summed * tiling.parts) if first == job.SUM else 0,
         strips=tiling.strips,
         sweep_parts=sweep_parts,
         across=is_shared and problem.ghosts == 1,

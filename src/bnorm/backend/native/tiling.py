@@ -28,7 +28,7 @@ SHORTEST_SWEPT_PLANE = 64
 # Each tile of columns ends by clearing and adding up its sums, which its rows must repay.
 MIN_ROWS = 128
 FOLDED_WIDTH = 256
-# One thread keeps the sums of a whole group on its stack; this bounds them.
+# This bounds the memory for the sums of a group.
 MAX_PARTS = 1024
 
 

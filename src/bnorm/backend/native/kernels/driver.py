@@ -5,7 +5,7 @@ thread works through its own share, then takes from the others. It waits only fo
 threads that have already come, so any number of threads, one included, finishes the job.
 """
 
-from bnorm.backend.native.job import LINE, LOCAL_BLOCK, MAP, MERGE, PHASES, SCRATCH_OFFSET
+from bnorm.backend.native.job import LINE, MAP, MERGE, PHASES, SCRATCH_OFFSET
 from bnorm.backend.native.kernels import update
 from bnorm.backend.native.kernels.atomics import (
     as_int,
@@ -64,7 +64,7 @@ def _take(counters: Pointer, phase: int, owner: int, is_own: bool, share: int) -
 
 
 @inline
-def _work(job: Job, table: Pointer, own_block: Pointer, counters: Pointer, seat: int) -> None:
+def _work(job: Job, table: Pointer, counters: Pointer, seat: int) -> None:
     blocks = advance(doubles(address_of(counters)), LINE * (job.seats + 1))
     phase = job.first_phase
     while phase <= job.last_phase:
@@ -84,7 +84,7 @@ def _work(job: Job, table: Pointer, own_block: Pointer, counters: Pointer, seat:
             if phase == MAP and job.across:
                 group, task = number % job.groups, number // job.groups
             if job.by_group:
-                _through_all_phases(job, table, own_block, group)
+                _through_all_phases(job, table, advance(blocks, seat * job.block), group)
             else:
                 block, last = (
                     advance(blocks, group * job.block),
@@ -123,7 +123,7 @@ def assemble(precision: str) -> Formula:
             seat = fetch_add(counters, _SEATS_TAKEN, 1)
         if seat < job.seats:
             fetch_add(counters, LINE * (seat + 1) + _HAS_COME, 1)
-            _work(job, stack(coefficients(0), SIZE), stack(doubles(0), LOCAL_BLOCK), counters, seat)
+            _work(job, stack(coefficients(0), SIZE), counters, seat)
             fence()
 
     return run

@@ -55,10 +55,11 @@ def _place(job: Job, sample: int) -> int:
     """Return where a sample of the first channel lies in x, or -1 if a mask leaves none."""
     if job.samples:
         return integers(job.samples)[sample]
-    # A different row and a different column of the plane each time.
-    row = job.outer * sample // SAMPLES
-    column = job.inner * ((sample * 5 % SAMPLES) * SAMPLES + sample) // (SAMPLES * SAMPLES)
-    return row * job.channels * job.inner + column
+    # Even steps would meet the same corner of each image, where padding makes the values unusual.
+    # Multiples of the golden ratio, in 16 bits, keep in step with no shape.
+    fraction = (sample + 1) * 40503 & 0xFFFF
+    row = job.outer * ((sample << 16) + fraction) // (SAMPLES << 16)
+    return row * job.channels * job.inner + (job.inner * fraction >> 16)
 
 
 @jit

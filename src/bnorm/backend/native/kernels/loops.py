@@ -19,7 +19,7 @@ class Recipe(NamedTuple):
 
 
 def assemble(recipe: Recipe, spec: Spec) -> Formula:
-    fetch, terms, write = recipe
+    (fetch, terms, write), refines = recipe, spec.refines
     data, coefficients = pointer_to(spec.dtype), pointer_to(spec.precision)
 
     @inline
@@ -33,6 +33,7 @@ def assemble(recipe: Recipe, spec: Spec) -> Formula:
             job.add_x != 0,
             job.add_residual != 0,
             job.frozen != 0,
+            refines,
             job.parameter,
             job.mask,
             job.mask_pitch,

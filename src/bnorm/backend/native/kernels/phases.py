@@ -19,7 +19,7 @@ from bnorm.backend.native.kernels.channels import set_statistic, statistic
 from bnorm.backend.native.kernels.memory import address_of, advance, load, store, zeros
 from bnorm.backend.native.kernels.pipeline import inline, jit
 from bnorm.backend.native.kernels.scalars import smaller
-from bnorm.backend.native.kernels.table import PITCH, ROWS, SPARE, fold, set_row, spread
+from bnorm.backend.native.kernels.table import ROWS, SPARE, fold, set_row, spread
 from bnorm.backend.native.kernels.vectors import Job, Lanes, Pointer, Vec, any_among, like, where
 from bnorm.definition.statistics import MEAN
 
@@ -75,10 +75,10 @@ def _doubted(job: Job, block: Pointer, c: int) -> Lanes:
 
 
 @inline
-def _added_in_order(job: Job, block: Pointer, c: int, first: int) -> tuple[Vec, Vec]:
+def _added_in_order(job: Job, block: Pointer, c: int, row: int) -> tuple[Vec, Vec]:
     one = other = zeros(block)
-    for part in range(first, first + job.parts):
-        at = (PARTS + 2 * part) * job.pitch + c
+    for part in range(job.parts):
+        at = (PARTS + job.summed * part + row) * job.pitch + c
         one, other = one + load(block, at, LANES), other + load(block, at + job.pitch, LANES)
     return one, other
 
@@ -94,7 +94,7 @@ def _merge(
     one, other = _added_in_order(job, block, c, 0)
     total = squares = zeros(block)
     if job.slack:
-        total, squares = _added_in_order(job, block, c, job.parts)
+        total, squares = _added_in_order(job, block, c, 2)
     is_in_doubt = False
     if again:  # A trusted channel keeps its first result, whatever its neighbours hold.
         one = where(_doubted(job, block, c), one, load(totals, 0, LANES))
@@ -118,22 +118,6 @@ def _merge(
     store(totals, 0, LANES, one)
     store(totals, job.pitch, LANES, other)
     return is_in_doubt
-
-
-@inline
-def _add_up(
-    job: Job,
-    loop: int,
-    table: Pointer,
-    first: int,
-    channels: int,
-    part: int,
-    phase: int,
-    sums: Pointer,
-) -> None:
-    call_address(
-        loop, (address_of(job), address_of(table), first, channels, part, phase, address_of(sums))
-    )
 
 
 @inline
@@ -173,9 +157,8 @@ def step(
     if channels > 0 and (phase == SUM or is_in_doubt):
         if part == 0 or not task - part <= last < task - part + job.parts:
             _tabulate(job, table, block, phase, first, channels, part)
-        sums = advance(block, (PARTS + 2 * part) * job.pitch)
-        _add_up(job, job.sums, table, first, channels, part, phase, sums)
-        if job.slack:  # The tile is in the cache now. Forward reads its pivots from the first row.
-            pivots, sums = advance(table, 3 * PITCH), advance(sums, 2 * job.parts * job.pitch)
-            _add_up(job, job.moments, pivots, first, channels, part, phase, sums)
+        sums = address_of(advance(block, (PARTS + job.summed * part) * job.pitch))
+        call_address(
+            job.sums, (address_of(job), address_of(table), first, channels, part, phase, sums)
+        )
     return False

@@ -1,7 +1,8 @@
 """The loops that add up one tile.
 
 `terms(t, k, i, n, zero)` gives two vectors, a and b, for the `n` values at index `i` of the tensors
-`t`. Each loop leaves, for each channel, the sums of a and of a * b.
+`t`. Each loop leaves, for each channel, the sums of a and of a * b. If `t.refines`, it also leaves
+those of b and of b * b. That flag is a constant, so LLVM drops those two from every other kernel.
 """
 
 from bnorm.backend.native.job import LANES, STRIP
@@ -32,12 +33,54 @@ from bnorm.backend.native.kernels.vectors import (
 # Terms that one lane adds up before its sum moves to float64. A float32 sum of 32 terms is
 # within about 5e-7 even when every rounding goes the same way.
 DEPTH = 32
-_TWO_ROWS = 2 * PITCH
+_ROOM = 4 * PITCH
+
+Sums = tuple[Vec, Vec, Vec, Vec]
 
 
 @inline
-def _add(pair: tuple[Vec, Vec], ab: tuple[Vec, Vec]) -> tuple[Vec, Vec]:
-    return pair[0] + ab[0], fma(ab[0], ab[1], pair[1])
+def _count(t: Tensors) -> int:
+    return 4 if t.refines else 2
+
+
+@inline
+def _four(zero: Vec) -> Sums:
+    return zero, zero, zero, zero
+
+
+@inline
+def _add(s: Sums, ab: tuple[Vec, Vec]) -> Sums:
+    a, b = ab
+    return s[0] + a, fma(a, b, s[1]), s[2] + b, fma(b, b, s[3])
+
+
+@inline
+def _plus(s: Sums, other: Sums) -> Sums:
+    """The other sums may be of a narrower type."""
+    a, b, c, d = other
+    return s[0] + like(a, s[0]), s[1] + like(b, s[0]), s[2] + like(c, s[0]), s[3] + like(d, s[0])
+
+
+@inline
+def _read(room: Pointer, j: int) -> Sums:
+    first, second = load(room, j, LANES), load(room, PITCH + j, LANES)
+    return first, second, load(room, 2 * PITCH + j, LANES), load(room, 3 * PITCH + j, LANES)
+
+
+@inline
+def _write(t: Tensors, room: Pointer, j: int, s: Sums) -> None:
+    store(room, j, LANES, s[0])
+    store(room, PITCH + j, LANES, s[1])
+    if t.refines:
+        store(room, 2 * PITCH + j, LANES, s[2])
+        store(room, 3 * PITCH + j, LANES, s[3])
+
+
+@inline
+def _leave_totals(t: Tensors, sums: Pointer, pitch: int, c: int, s: Sums) -> None:
+    sums[c], sums[pitch + c] = total(s[0]), total(s[1])
+    if t.refines:
+        sums[2 * pitch + c], sums[3 * pitch + c] = total(s[2]), total(s[3])
 
 
 @inline
@@ -54,14 +97,14 @@ def sum_short_planes(
     """As `sum_planes`, where `is_short` holds. It takes half the time on planes of 7x7."""
     zero, whole = zeros(t.x), (tile.width - 1) // LANES * LANES
     for c in range(tile.channels):
-        k, pair = column_in_all_lanes(table, c), (zero, zero)
+        k, s = column_in_all_lanes(table, c), _four(zero)
         for row in range(tile.rows):
             i, t = tile.start + c * job.inner + row * tile.stride, on_plane(t, job, tile, row, c)
             a, b = terms(t, k, i + tile.width - LANES, LANES, zero)
-            pair = _add(pair, (keep_last(a, tile.width - whole), keep_last(b, tile.width - whole)))
+            s = _add(s, (keep_last(a, tile.width - whole), keep_last(b, tile.width - whole)))
             for j in range(i, i + whole, LANES):
-                pair = _add(pair, terms(t, k, j, LANES, zero))
-        sums[c], sums[job.pitch + c] = total(pair[0]), total(pair[1])
+                s = _add(s, terms(t, k, j, LANES, zero))
+        _leave_totals(t, sums, job.pitch, c, s)
 
 
 @inline
@@ -78,9 +121,9 @@ def sum_planes(
     ahead, chunk = job.sum_ahead, 2 * LANES * DEPTH
     for c in range(tile.channels):
         k = column_in_all_lanes(table, c)
-        first = second = wide
-        # Two pairs of sums, so that one addition need not wait for the one before it.
-        even = odd = (zero, zero)
+        long = _four(wide)
+        # Two sets of sums, so that one addition need not wait for the one before it.
+        even = odd = _four(zero)
         pending = 0
         for row in range(tile.rows):
             i = tile.start + c * job.inner + row * tile.stride
@@ -105,12 +148,10 @@ def sum_planes(
                     odd = _add(odd, (keep_last(a, end - i), keep_last(b, end - i)))
                     i = end
                 if 2 * pending > chunk:
-                    first += like(even[0] + odd[0], wide)
-                    second += like(even[1] + odd[1], wide)
-                    even = odd = (zero, zero)
+                    long = _plus(long, _plus(even, odd))
+                    even = odd = _four(zero)
                     pending = 0
-        sums[c] = total(first + like(even[0] + odd[0], wide))
-        sums[job.pitch + c] = total(second + like(even[1] + odd[1], wide))
+        _leave_totals(t, sums, job.pitch, c, _plus(long, _plus(even, odd)))
 
 
 @jit
@@ -120,11 +161,10 @@ def sum_columns(
     """As `sum_planes`, with a sum for each column until the end."""
     zero, wide = zeros(t.x), zeros(sums)
     ahead, stride = job.sum_ahead, tile.stride
-    short, long = stack(zero, _TWO_ROWS), stack(wide, _TWO_ROWS)
+    short, long = stack(zero, _ROOM), stack(wide, _ROOM)
     for j in range(0, tile.width, LANES):
-        for at in (j, PITCH + j):
-            store(short, at, LANES, zero)
-            store(long, at, LANES, wide)
+        _write(t, short, j, _four(zero))
+        _write(t, long, j, _four(wide))
 
     # A strip takes one row from each quarter of the tile, so that memory is read as four orderly
     # streams. The rows that are left over go one by one.
@@ -144,30 +184,25 @@ def sum_columns(
             fetch(t, i + ahead + 2 * apart)
             fetch(t, i + ahead + 3 * apart)
             a, b = terms(t0, k, i, LANES, zero)
-            pair = a, a * b
-            pair = _add(pair, terms(t1, k, i + apart, LANES, zero))
-            pair = _add(pair, terms(t2, k, i + 2 * apart, LANES, zero))
-            pair = _add(pair, terms(t3, k, i + 3 * apart, LANES, zero))
-            store(short, j, LANES, load(short, j, LANES) + pair[0])
-            store(short, PITCH + j, LANES, load(short, PITCH + j, LANES) + pair[1])
+            s = a, a * b, b, b * b
+            s = _add(s, terms(t1, k, i + apart, LANES, zero))
+            s = _add(s, terms(t2, k, i + 2 * apart, LANES, zero))
+            s = _add(s, terms(t3, k, i + 3 * apart, LANES, zero))
+            _write(t, short, j, _plus(_read(short, j), s))
             j += LANES
         while j < width:
             k, n = columns_from(table, j), smaller(width - j, LANES)
-            pair = zero, zero  # The order is that above, so a column may be in either loop.
+            s = _four(zero)  # The order is that above, so a column may be in either loop.
             for r in range(height):
                 a, b = terms(on_row(t, job, tile, row + r * gap), k, start + r * apart + j, n, zero)
-                pair = _add(pair, (keep(a, n), keep(b, n)))
-            store(short, j, LANES, load(short, j, LANES) + pair[0])
-            store(short, PITCH + j, LANES, load(short, PITCH + j, LANES) + pair[1])
+                s = _add(s, (keep(a, n), keep(b, n)))
+            _write(t, short, j, _plus(_read(short, j), s))
             j += LANES
         if step % DEPTH == DEPTH - 1 or step == steps - 1:
             for j in range(0, tile.width, LANES):
-                for at in (j, PITCH + j):
-                    store(
-                        long, at, LANES, load(long, at, LANES) + like(load(short, at, LANES), wide)
-                    )
-                    store(short, at, LANES, zero)
-    _collapse(long, tile.channels, job.inner, tile.width, sums, job.pitch)
+                _write(t, long, j, _plus(_read(long, j), _read(short, j)))
+                _write(t, short, j, _four(zero))
+    _collapse(_count(t), long, tile.channels, job.inner, tile.width, sums, job.pitch)
 
 
 @jit
@@ -176,12 +211,11 @@ def sum_in_float64(
 ) -> None:
     """The same sums for either kind of tile, several times slower and safe from overflow."""
     wide = zeros(sums)
-    long = stack(wide, _TWO_ROWS)
+    long = stack(wide, _ROOM)
     lanes = LANES if job.planar else tile.width
     for c in range(tile.channels if job.planar else 1):
         for j in range(0, lanes, LANES):
-            store(long, j, LANES, wide)
-            store(long, PITCH + j, LANES, wide)
+            _write(t, long, j, _four(wide))
         for row in range(tile.rows + (tile.rest > 0)):
             width = tile.width if row < tile.rows else tile.rest
             t = on_plane(t, job, tile, row, c) if job.planar else on_row(t, job, tile, row)
@@ -189,20 +223,18 @@ def sum_in_float64(
                 at, n = 0 if job.planar else j, smaller(width - j, LANES)
                 k = column_in_all_lanes(table, c) if job.planar else columns_from(table, j)
                 a, b = terms(t, k, tile.start + c * job.inner + row * tile.stride + j, n, wide)
-                a = keep(a, n)
-                store(long, at, LANES, load(long, at, LANES) + a)
-                store(long, PITCH + at, LANES, fma(a, keep(b, n), load(long, PITCH + at, LANES)))
+                _write(t, long, at, _add(_read(long, at), (keep(a, n), keep(b, n))))
         channels, inner = (1, LANES) if job.planar else (tile.channels, job.inner)
-        _collapse(long, channels, inner, lanes, advance(sums, c), job.pitch)
+        _collapse(_count(t), long, channels, inner, lanes, advance(sums, c), job.pitch)
 
 
 @jit
 def _collapse(
-    long: Pointer, channels: int, inner: int, width: int, sums: Pointer, pitch: int
+    count: int, long: Pointer, channels: int, inner: int, width: int, sums: Pointer, pitch: int
 ) -> None:
-    """For both sums, add up the columns that belong to each channel."""
+    """For each of the sums, add up the columns that belong to each channel."""
     period = channels * inner
-    for which in range(2):
+    for which in range(count):
         columns = advance(long, which * PITCH)
         for start in range(period, width, period):
             _add_into(columns, advance(columns, start), period)

@@ -18,6 +18,7 @@ class Tensors(NamedTuple):
     add_out: bool
     add_second: bool
     frozen: bool
+    refines: bool
     parameter: float
     # The sixteen bytes that say which lanes at index i count are at mask + (i & mask_step).
     mask: int
@@ -54,8 +55,10 @@ def locate(job: Job, first: int, channels: int, part: int, height: int) -> Tile:
 
 @inline
 def _with_mask(t: Tensors, mask: int, step: int) -> Tensors:
-    x, residual, dy, out, second, add_out, add_second, frozen, parameter, _, _ = t
-    return Tensors(x, residual, dy, out, second, add_out, add_second, frozen, parameter, mask, step)
+    x, residual, dy, out, second, add_out, add_second, frozen, refines, parameter, _, _ = t
+    return Tensors(
+        x, residual, dy, out, second, add_out, add_second, frozen, refines, parameter, mask, step
+    )
 
 
 # Without a mask nothing reads what these two set, and LLVM drops them.
