@@ -9,8 +9,9 @@ from bnorm.definition.statistics import SLACK
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
-# Waking a thread and joining it take about 4 us, in which one thread gets through this much.
-BYTES_PER_THREAD = 1 << 17
+# Two threads start where PyTorch's own operators start them, at 2^15 values, so each finds its half
+# in its own cache. Just above that size, two are 15% faster than one inside a model.
+BYTES_PER_THREAD = 1 << 16
 # The statistics of a channel of planes take as long as this much data. Stored ones take half.
 BYTES_FOR_A_CHANNEL = 512
 # A task of a merge has at least so many sums of parts to add up, counting 16 for each channel's own
@@ -23,7 +24,7 @@ AHEAD = 2048
 CROWDED = 0.65
 # A tensor of up to this share of the last cache is found there. If it is read in order, the
 # processor's own prefetching serves, and ours costs 5 to 10%.
-SMALL = 1 / 16
+SMALL = 1 / 8
 
 
 def _reads_residual(problem: Problem) -> bool:
@@ -133,6 +134,9 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         # Near a plane's end, `near` would fetch the wrong channel. Up to 32 kB a plane, fetching
         # the same place in the next row gains 4 to 30% on a large batch.
         sum_ahead = stride if tiling.inner <= 16 * near and tiling.rows > 1 else 2 * near
+        if tiling.parts == 1 and tiling.rows > 1 and tiling.inner <= 16 * near:
+            # The next channel's planes are read soon, and fetching those gains 10% inside a model.
+            sum_ahead = tiling.inner
         map_ahead = near if first == job.MAP else sum_ahead
         # Each thread would hold two groups of two tensors, and may count on half of the cache.
         has_room = 8 * seats * (problem.nbytes // tiling.groups) <= processor.last_cache(seats)

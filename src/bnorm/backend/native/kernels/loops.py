@@ -19,7 +19,7 @@ class Recipe(NamedTuple):
 
 
 def assemble(recipe: Recipe, spec: Spec) -> Formula:
-    (fetch, terms, write), refines = recipe, spec.refines
+    (fetch, terms, write), refines = recipe, spec.refines or None
     data, coefficients = pointer_to(spec.dtype), pointer_to(spec.precision)
 
     @inline

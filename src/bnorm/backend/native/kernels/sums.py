@@ -2,7 +2,7 @@
 
 `terms(t, k, i, n, zero)` gives two vectors, a and b, for the `n` values at index `i` of the tensors
 `t`. Each loop leaves, for each channel, the sums of a and of a * b. If `t.refines`, it also leaves
-those of b and of b * b. That flag is a constant, so LLVM drops those two from every other kernel.
+those of b and of b * b. LLVM drops those two from every other kernel.
 """
 
 from bnorm.backend.native.job import LANES, STRIP
@@ -40,7 +40,7 @@ Sums = tuple[Vec, Vec, Vec, Vec]
 
 @inline
 def _count(t: Tensors) -> int:
-    return 4 if t.refines else 2
+    return 2 if t.refines is None else 4
 
 
 @inline
@@ -71,7 +71,7 @@ def _read(room: Pointer, j: int) -> Sums:
 def _write(t: Tensors, room: Pointer, j: int, s: Sums) -> None:
     store(room, j, LANES, s[0])
     store(room, PITCH + j, LANES, s[1])
-    if t.refines:
+    if _count(t) == 4:
         store(room, 2 * PITCH + j, LANES, s[2])
         store(room, 3 * PITCH + j, LANES, s[3])
 
@@ -79,7 +79,7 @@ def _write(t: Tensors, room: Pointer, j: int, s: Sums) -> None:
 @inline
 def _leave_totals(t: Tensors, sums: Pointer, pitch: int, c: int, s: Sums) -> None:
     sums[c], sums[pitch + c] = total(s[0]), total(s[1])
-    if t.refines:
+    if _count(t) == 4:
         sums[2 * pitch + c], sums[3 * pitch + c] = total(s[2]), total(s[3])
 
 

@@ -18,7 +18,7 @@ class Tensors(NamedTuple):
     add_out: bool
     add_second: bool
     frozen: bool
-    refines: bool
+    refines: bool | None  # With None for False it is part of the type, and so a constant.
     parameter: float
     # The sixteen bytes that say which lanes at index i count are at mask + (i & mask_step).
     mask: int
