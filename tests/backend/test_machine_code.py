@@ -1,5 +1,7 @@
 """What LLVM makes of the kernels, where a result would be right but slow."""
 
+from types import SimpleNamespace
+
 import pytest
 from support import python
 
@@ -46,3 +48,17 @@ print(*(t for t in types if "{instruction}" in assembly("sweeps", t)))
 def test_a_waiting_thread_pauses(target, instruction):
     program = f'print("{instruction}" in assembly("core", "float32").split())'
     assert python(ASSEMBLY.format(target=target) + program).stdout == "True"
+
+
+@pytest.mark.parametrize("side", [6, 7, 12, 32, 48, 56, 64])
+@pytest.mark.parametrize("batch", [1, 8, 32])
+def test_a_mean_is_not_guessed_from_one_place_in_each_image(batch, side):
+    """Padding makes a corner unusual, and a poor guess costs a second pass in float64."""
+    from bnorm.backend.native.kernels import forward
+
+    pixels = side * side
+    for outer, inner in (batch, pixels), (batch * pixels, 1):
+        shape = SimpleNamespace(samples=0, outer=outer, channels=1, inner=inner)
+        places = [forward._place.py_func(shape, sample) for sample in range(8)]
+        assert max(places) < batch * pixels
+        assert len({place % pixels for place in places}) >= 5

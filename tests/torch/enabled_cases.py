@@ -486,6 +486,22 @@ def test_a_thread_with_a_small_stack_is_left_to_pytorch():
     assert (calls(), calls(None)) == (2, 2)
 
 
+def test_the_smallest_stack_that_is_served_holds_the_widest_sums():
+    x = torch.randn(300, 1024, dtype=torch.float64, requires_grad=True)
+
+    def gradient():
+        y = F.batch_norm(x, None, None, training=True)
+        return torch.autograd.grad(y, x, x.detach().cos())[0]
+
+    want, before = gradient(), threading.stack_size(128 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(gradient).result(), want)
+    finally:
+        threading.stack_size(before)
+    assert (calls(), calls(None)) == (4, 0)
+
+
 @pytest.mark.linux
 def test_a_fork_after_a_parallel_call():
     x = torch.randn(8, 16, 40, 40)

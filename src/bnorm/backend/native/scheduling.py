@@ -9,9 +9,11 @@ from bnorm.definition.statistics import SLACK
 
 VARIANTS = (DEFAULT, "streaming stores", "cached stores", "one thread")
 
-# Two threads start where PyTorch's own operators start them, at 2^15 values, so each finds its half
-# in its own cache. Just above that size, two are 15% faster than one inside a model.
-BYTES_PER_THREAD = 1 << 16
+# Waking a thread and joining it take about 4 us, in which one thread gets through this much.
+BYTES_PER_THREAD = 1 << 17
+# Inference has no barrier, so two threads start where PyTorch's own operators start them, and each
+# finds its half in its own cache. Just above that size, they gain 15% inside a model.
+BYTES_PER_INFERRING_THREAD = 1 << 16
 # The statistics of a channel of planes take as long as this much data. Stored ones take half.
 BYTES_FOR_A_CHANNEL = 512
 # A task of a merge has at least so many sums of parts to add up, counting 16 for each channel's own
@@ -57,7 +59,8 @@ def _seats(problem: Problem, variant: str) -> int:
     work = problem.size * max(ITEMSIZES[problem.dtype], 4)  # Half types take as long as float32.
     if problem.inner >= job.LANES:
         work += problem.channels * BYTES_FOR_A_CHANNEL // (2 if problem.frozen else 1)
-    most = 1 if variant == "one thread" else max(work // BYTES_PER_THREAD, 1)
+    share = BYTES_PER_INFERRING_THREAD if problem.op == "infer" else BYTES_PER_THREAD
+    most = 1 if variant == "one thread" else max(work // share, 1)
     return min(problem.threads, most)
 
 
