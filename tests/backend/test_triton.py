@@ -11,7 +11,7 @@ from bnorm.backend import triton
 from bnorm.backend.triton import grids, launch
 from bnorm.call import stages
 from bnorm.definition.operands import GradientMask, Inputs, Options, Sums
-from bnorm.dispatch import cache, health, self_tests
+from bnorm.dispatch import cache, health
 
 on_triton = over([Rig("triton", fixtures=["interpreter"]), CudaRig("triton")])
 COUNTED = [
@@ -108,10 +108,10 @@ def test_a_gradient_at_the_top_of_the_range(rig, random, shape, options):
 @pytest.fixture
 def checked(fresh, interpreter, monkeypatch):
     """The self-tests that the known-answer check runs."""
-    ran, fault_of = [], self_tests.fault_of
+    ran, fault_of = [], health._fault_of
     monkeypatch.delattr(triton.BACKEND, "self_test")
     monkeypatch.setattr(
-        self_tests, "fault_of", lambda k, p, lib: ran.append(p) or fault_of(k, p, lib)
+        health, "_fault_of", lambda *given: ran.append(given[-1]) or fault_of(*given)
     )
     return ran
 

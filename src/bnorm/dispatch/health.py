@@ -7,9 +7,9 @@ from typing import NamedTuple
 from bnorm import settings
 from bnorm.arrays import Library
 from bnorm.backend import registry
-from bnorm.backend.base import Backend, NotInstalledError
+from bnorm.backend.base import DEFAULT, Backend, NotInstalledError
 from bnorm.definition.problem import Problem
-from bnorm.dispatch import cache, self_tests
+from bnorm.dispatch import cache
 from bnorm.dispatch.probe import Probe
 from bnorm.host import process
 
@@ -68,6 +68,12 @@ def loaded(name: str) -> Health:
     return _known[name]
 
 
+def _fault_of(backend: Backend, library: Library, variant: str, *problems: Problem) -> str | None:
+    kernels = [backend.prepare(problem, library, variant) for problem in problems]
+    fault = Probe(library, *problems).disagreement(*kernels)
+    return fault and f"it failed the known-answer check: in {problems[0].op}, {fault}"
+
+
 def _known_answer(backend: Backend, library: Library, device: str) -> str | None:
     shapes, threads = [(6, 8, 1), (6, 8, 5)], 1
     if "cuda" not in backend.support.devices:
@@ -77,11 +83,9 @@ def _known_answer(backend: Backend, library: Library, device: str) -> str | None
         forward = Problem("forward", *shape, "float32", device, threads, eps=1e-3)
         forward = forward._replace(weight="float32", bias="float32")
         infer = forward._replace(op="infer", frozen=True, mean="float32", var="float32")
-        for problem, then in ((forward, forward.backward(backend.name)), (infer, None)):
-            backward = backend.prepare(then, library) if then else None
-            kernels = backend.prepare(problem, library), backward
-            if fault := Probe(problem, library).disagreement(*kernels):
-                return f"it failed the known-answer check: in {problem.op}, {fault}"
+        for problems in (forward, forward.backward(backend.name)), (infer,):
+            if fault := _fault_of(backend, library, DEFAULT, *problems):
+                return fault
     return None
 
 
@@ -113,7 +117,7 @@ def check_kernel(name: str, problem: Problem, library: Library) -> None:
     if self_test is None or (name, self_test) in _checked or library.is_capturing(problem.device):
         return
     small, variant = self_test
-    if fault := self_tests.fault_of(backend.prepare(small, library, variant), small, library):
-        drop(name, f"it failed the known-answer check: in {problem.op}, {fault}")
+    if fault := _fault_of(backend, library, variant, small):
+        drop(name, fault)
         raise RuntimeError(fault)
     _checked.add((name, self_test))

@@ -8,110 +8,102 @@ from bnorm.arrays.numpy_arrays import dtype_named
 from bnorm.backend import reference
 from bnorm.backend.base import Kernel
 from bnorm.definition import statistics
-from bnorm.definition.operands import BackwardInputs, Grads, Inputs
+from bnorm.definition.operands import BackwardInputs, Grads, Inputs, Sums
 from bnorm.definition.problem import GRADIENTS, Problem
 
 # Relative L2 error. Wide enough for a vendor's float32 sums; a wrong formula is far outside it.
 _TOLERANCE = {"float64": 1e-8, "float32": 2e-3, "float16": 2e-2, "bfloat16": 2e-2}
+# The name of each array that a kernel may write, and what a message calls it.
+_RESULTS = {"y": "y", "stats": "stats"} | {f"d{n}": f"the gradient of {n}" for n in GRADIENTS}
 
 
-def difference(
-    what: str, got: Array, expected: np.ndarray, problem: Problem, library: Library
-) -> str | None:
-    """Say how a result differs from the reference's, if it does by more than rounding."""
-    got = got if isinstance(got, np.ndarray) else library.to_numpy(got)
-    expected = expected.astype(np.float64)
-    # The floor is for a gradient that cancels to nothing, as with two values a channel.
-    size = max(float(np.linalg.norm(expected)), 0.1 * expected.size**0.5)
-    error = float(np.linalg.norm(got.astype(np.float64) - expected)) / size
-    if error <= max(_TOLERANCE[got.dtype.name], _TOLERANCE[problem.dtype]):
-        return None
-    return f"{what} is off by {error:.2g}, relative to the reference"
+def _scratch(problems: tuple[Problem, ...]) -> dict[str, np.ndarray]:
+    """Return every array that these problems have, the results too, with ordinary values."""
+    random, first, last = np.random.default_rng(0), problems[0], problems[-1]
+    # A lone backward gets multiples of 1/8, so that any precision puts z on one side of a kink.
+    steps = 8 if first.op == "backward" else 1024
+
+    def values(shape: int | tuple[int, int], dtype: str | None, low: float = -2) -> Array:
+        whole = random.integers(int(low * steps), 2 * steps + 1, shape, np.int16)
+        return dtype and (whole / np.float32(steps)).astype(dtype_named(dtype))
+
+    size, channels, dtype = first.size, first.channels, first.dtype
+    arrays = {"x": values(size, dtype), "residual": values(size, dtype) if first.residual else None}
+    arrays["mask"] = random.random(first.count) < 0.7 if first.masked else None
+    if first.op != "infer":
+        rows = statistics.SECTION if first.has_batch_options else statistics.ROWS
+        arrays["stats"] = values((rows, channels), "float64", low=0.5)
+        arrays["stats"][statistics.COUNT :] = arrays["mask"].sum() if first.masked else first.count
+    if first.op != "backward":
+        for name in "weight", "bias", "mean", "var":
+            arrays[name] = values(channels, getattr(first, name), low=0.5)
+        arrays["renorm"] = values((4, channels), "float64", low=1.125) if first.renorm else None
+        arrays["y"] = None if first.stage == "moments" else values(size, dtype)
+    if last.op == "backward":
+        arrays["dy"] = values(size, dtype)
+        forms = {"weight": (channels, last.weight), "bias": (channels, last.bias)}
+        arrays |= {f"d{n}": values(*forms.get(n, (size, dtype))) for n in sorted(last.needs)}
+    if last.stage == "input":
+        arrays |= {"sums": values((2, channels), "float64"), "count": np.array([4.0])}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 class Probe:
-    """Ordinary data for a forward or infer problem and, after a forward, for its backward."""
+    """Scratch data for one problem of any kind, or for a forward and its backward."""
 
-    def __init__(self, problem: Problem, library: Library) -> None:
-        self.problem, self.library = problem, library
-        random = np.random.default_rng(0)
-
-        def tensor() -> np.ndarray:
-            return random.standard_normal(problem.size, np.float32).astype(
-                dtype_named(problem.dtype)
-            )
-
-        def per_channel(dtype: str | None, low: float) -> np.ndarray | None:
-            values = random.uniform(low, low + 1, problem.channels)
-            return None if dtype is None else values.astype(dtype_named(dtype))
-
-        self._host = [
-            tensor(),
-            per_channel(problem.weight, 0.5),
-            per_channel(problem.bias, -0.5),
-            per_channel(problem.mean, -0.5),
-            per_channel(problem.var, 0.5),
-            tensor() if problem.residual else None,
-            tensor() if problem.op == "forward" else None,
-        ]
-        self._expected = self._from_reference()
-        self._inputs = [a if a is None else library.adopt(a, problem.device) for a in self._host]
-        self._outputs = self._allocate(library, problem.device)
+    def __init__(self, library: Library, *problems: Problem) -> None:
+        self._library, self._problems, self._host = library, problems, _scratch(problems)
+        self._written = [name for name in _RESULTS if name in self._host]
+        self._expected = self._host | {name: self._host[name].copy() for name in self._written}
+        self._run(self._expected, *(reference.BACKEND.prepare(p, NUMPY) for p in problems))
+        self._arrays = {name: self._placed(name) for name in self._host}
 
     @staticmethod
     def nbytes(problem: Problem) -> int:
-        """Return a probe's memory: eight tensors, and 56 bytes a value for the reference."""
-        return 56 * problem.size + 8 * problem.nbytes
+        """Return a probe's memory: twelve tensors, and 56 bytes a value for the reference."""
+        return 56 * problem.size + 12 * problem.nbytes
 
-    def _allocate(self, library: Library, device: str) -> dict[str, Array]:
-        problem = self.problem
-        wanted = {"y": (problem.size, problem.dtype)}
-        if problem.op == "forward":
-            wanted["x"] = wanted["y"]
-            if problem.residual:
-                wanted["residual"] = wanted["y"]
-            for name, dtype in (("weight", problem.weight), ("bias", problem.bias)):
-                if dtype:
-                    wanted[name] = (problem.channels, dtype)
-        outputs = {
-            name: library.allocator(Form((size,), (1,), dtype), device)(None)
-            for name, (size, dtype) in wanted.items()
-        }
-        if problem.op == "forward":
-            outputs["stats"] = library.block(statistics.ROWS, problem.channels, device)
-        return outputs
+    def _placed(self, name: str) -> Array:
+        """Return the array as a call would have it: a result is new, and a CPU's block NumPy's."""
+        array, library, device = self._host[name], self._library, self._problems[0].device
+        if name == "stats":
+            return array.copy() if device == "cpu" else library.adopt(array.copy(), device)
+        if name not in self._written:
+            return library.adopt(array, device)
+        result = library.allocator(Form(array.shape, (1,), array.dtype.name), device)(None)
+        library.copy(result, library.adopt(array, device))
+        return result
 
-    def _run(
-        self, inputs: list[Array], out: dict[str, Array], forward: Kernel, backward: Kernel | None
-    ) -> None:
-        x, *_, residual, dy = inputs
-        workspace = forward.forward(Inputs(*inputs[:-1]), out["y"], out.get("stats"))
-        if backward is not None:
-            residual = residual if self.problem.activation else None
-            given = BackwardInputs(x, dy, residual, out["stats"], workspace)
-            backward.backward(given, Grads(*map(out.get, GRADIENTS)))
+    def _run(self, arrays: dict[str, Array], *kernels: Kernel) -> None:
+        get, workspace = arrays.get, None
+        inputs, stats, mask = Inputs._make(map(get, Inputs._fields)), get("stats"), get("mask")
+        for problem, kernel in zip(self._problems, kernels, strict=False):
+            if problem.op == "backward":
+                residual = inputs.residual if problem.activation else None
+                joined = Sums(arrays["sums"], arrays["count"]) if "sums" in arrays else None
+                given = BackwardInputs(
+                    inputs.x, get("dy"), residual, stats, workspace, joined, mask
+                )
+                kernel.backward(given, Grads._make(get(f"d{name}") for name in GRADIENTS))
+            elif problem.has_batch_options and kernel.with_batch_options:
+                kernel.with_batch_options(inputs, get("y"), stats, mask, get("renorm"))
+            else:
+                workspace = kernel.forward(inputs, get("y"), stats)
 
-    def _from_reference(self) -> dict[str, Array]:
-        problem, oracle = self.problem, reference.BACKEND
-        expected = self._allocate(NUMPY, "cpu")
-        forward, backward = oracle.prepare(problem, NUMPY), None
-        if problem.op == "forward":
-            backward = oracle.prepare(problem.backward(oracle.name), NUMPY)
-        self._run(self._host, expected, forward, backward)
-        return expected
+    def run(self, *kernels: Kernel) -> None:
+        self._run(self._arrays, *kernels)
 
-    def run(self, forward: Kernel, backward: Kernel | None) -> None:
-        self._run(self._inputs, self._outputs, forward, backward)
-
-    def disagreement(self, forward: Kernel, backward: Kernel | None) -> str | None:
-        """Run the kernels, and say how their results differ from the reference's, if they do."""
-        for output in self._outputs.values():
-            output[...] = np.nan
-        self.run(forward, backward)
-        for name, expected in self._expected.items():
-            if name in GRADIENTS and backward is None:
-                continue
-            what = f"the gradient of {name}" if name in GRADIENTS else name
-            if fault := difference(what, self._outputs[name], expected, self.problem, self.library):
-                return fault
+    def disagreement(self, *kernels: Kernel) -> str | None:
+        """Run the kernels of the first problems, and say if they differ from the reference."""
+        self._arrays |= {name: self._placed(name) for name in self._written}
+        self.run(*kernels)
+        has_run_all = len(kernels) == len(self._problems)
+        for name in self._written if has_run_all else ("y", "stats"):
+            got, expected = self._arrays[name], self._expected[name].astype(np.float64)
+            got = got if isinstance(got, np.ndarray) else self._library.to_numpy(got)
+            # The floor is for a gradient that cancels to nothing, as with two values a channel.
+            size = max(float(np.linalg.norm(expected)), 0.1 * expected.size**0.5)
+            error = float(np.linalg.norm(got.astype(np.float64) - expected)) / size
+            if not error <= max(_TOLERANCE[got.dtype.name], _TOLERANCE[self._problems[0].dtype]):
+                return f"{_RESULTS[name]} is off by {error:.2g}, relative to the reference"
         return None

@@ -102,9 +102,7 @@ def _backward(problem: Problem, library: Library, name: str, variant: str) -> Ke
     return None
 
 
-def _candidates(
-    problem: Problem, library: Library
-) -> dict[tuple[str, str], tuple[Kernel, Kernel | None]]:
+def _candidates(problem: Problem, library: Library) -> dict[tuple[str, str], list[Kernel]]:
     found, seen = {}, set()
     for name in registry.ORDER:
         if eligibility.unsupported_reasons(name, problem, library):
@@ -115,7 +113,7 @@ def _candidates(
                 seen.add((name, forward.description))
                 is_training = problem.op == "forward"
                 backward = _backward(problem, library, name, variant) if is_training else None
-                found[name, variant] = forward, backward
+                found[name, variant] = [forward, backward] if backward else [forward]
     return found
 
 
@@ -126,7 +124,8 @@ def measure(
     needed, free = Probe.nbytes(problem), process.free_memory()
     if problem.device == "cpu" and free is not None and needed > free:
         raise MemoryError(f"tuning needs about {needed:,} bytes, and {free:,} are free")
-    probe = Probe(problem, library)
+    then = [problem.backward(None)] if problem.op == "forward" else []
+    probe = Probe(library, problem, *then)
     sides, rejected = {}, []
     for (name, variant), kernels in _candidates(problem, library).items():
         if fault := probe.disagreement(*kernels):

@@ -1,1 +1,1 @@
-"""What users call on a whole model: `compare`, `report`, `fold`, `recalibrate` and `from_layer`."""
+"""The tools: `compare`, `report`, `diagnose`, `recalibrate`, `fold` and `from_layer`."""

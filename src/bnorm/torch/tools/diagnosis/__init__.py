@@ -33,9 +33,10 @@ def _finding(kind: str, sign: Sign, cure: str | None = None) -> Finding:
 
 def _in_values(found: Examination) -> Iterator[Finding]:
     """These are what `bnorm check` finds, but for settling, which is measured here."""
-    examined = {layer.name: layer for layer in found.layers}
+    examined = {layer.name: layer.stored for layer in found.layers}
     for name in dict.fromkeys([*examined, *found.stand_in.layers]):
-        stored = examination.stored_in(found.stand_in.layers[name])
+        module = found.stand_in.layers[name]
+        stored = examined[name] if name in examined else examination.stored_in(module)
         own = [] if stored is None else health.findings(stored)
         own = [each for each in own if each.level != health.NOTE and each.kind != "unsettled"]
         if name in examined or any(each.kind != "never_updated" for each in own):
