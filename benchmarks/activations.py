@@ -11,7 +11,7 @@ SHAPES = ((32, 256, 56, 56), (32, 128, 28, 28))
 LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 
 
-def speedup(kind: type, shape: tuple[int, ...], layout: torch.memory_format) -> float:
+def speedup(kind: type, shape: tuple[int, ...], layout: torch.memory_format, rounds: int) -> float:
     x, dy = (torch.randn(shape).to(memory_format=layout) for _ in range(2))
     x.requires_grad_()
 
@@ -25,16 +25,17 @@ def speedup(kind: type, shape: tuple[int, ...], layout: torch.memory_format) -> 
         name: lambda m=m: torch.autograd.grad(m(x), (x, *m.parameters()), dy)
         for name, m in models.items()
     }
-    seconds = harness.medians(sides, rounds=7)
+    seconds = harness.medians(sides, rounds)
     ours = seconds.pop("fused")
     return min(seconds.values()) / ours
 
 
 if __name__ == "__main__":
+    rounds = harness.parser(__doc__, rounds=7).parse_args().rounds
     harness.restart_with(harness.WARM_ALLOCATOR)
-    cases = [(shape, layout) for shape in SHAPES for layout in LAYOUTS]
+    cases = [(harness.sized(shape), layout) for shape in SHAPES for layout in LAYOUTS]
     print("| Activation |", *(f"{'x'.join(map(str, shape))} {name} |" for shape, name in cases))
     print("|---|" + "--:|" * len(cases))
     for kind in KINDS:
-        ratios = (f"{speedup(kind, shape, LAYOUTS[name]):.2f}x |" for shape, name in cases)
+        ratios = (f"{speedup(kind, shape, LAYOUTS[name], rounds):.2f}x |" for shape, name in cases)
         print(f"| {kind.__name__} |", *ratios, flush=True)

@@ -12,10 +12,10 @@ from cases import GROUPS, Case
 
 import bnorm
 
-SHOWN = ("float32", "inference", "untuned")
+SHOWN = ("float32",) if harness.TINY else ("float32", "inference", "untuned")
 
 
-def measure(case: Case) -> dict[str, float]:
+def measure(case: Case, rounds: int) -> dict[str, float]:
     data = sides.make_data(case)
     ours = sides.ours(case, data)
 
@@ -24,14 +24,13 @@ def measure(case: Case) -> dict[str, float]:
             return ours()
 
     timed = {"bnorm": ours, "PyTorch": sides.eager(case, data), "unaided": unaided}
-    return harness.medians(timed, rounds=9)
+    return harness.medians(timed, rounds)
 
 
 def in_child(group: str, **variables: str) -> list[dict[str, float]]:
     """PyTorch reads its variable once, so each setting is a process."""
-    return json.loads(
-        subprocess.check_output([sys.executable, __file__, group], env=os.environ | variables)
-    )
+    command = [sys.executable, __file__, "--group", group, *sys.argv[1:]]
+    return json.loads(subprocess.check_output(command, env=os.environ | variables))
 
 
 def main() -> None:
@@ -54,7 +53,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps([measure(case) for case in GROUPS[sys.argv[1]].cases]))
+    parser = harness.parser(__doc__, rounds=9)
+    parser.add_argument("--group", choices=GROUPS, help="measure it in this process, as JSON")
+    if (arguments := parser.parse_args()).group:
+        cases = GROUPS[arguments.group].cases
+        print(json.dumps([measure(case, arguments.rounds) for case in cases]))
     else:
         main()

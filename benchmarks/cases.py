@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import harness
+
 
 class Case(NamedTuple):
     shape: tuple[int, ...]
@@ -80,3 +82,10 @@ GROUPS = {
         "small tensors, inference", [case._replace(training=False) for case in SMALL], is_small=True
     ),
 }
+if harness.TINY:
+    GROUPS = {
+        name: group._replace(
+            cases=[c._replace(shape=harness.sized(c.shape)) for c in group.cases[-2:]]
+        )
+        for name, group in GROUPS.items()
+    }

@@ -1,11 +1,17 @@
 """Draw the benchmarks' results: what whole models gain, and each case against its fastest peer."""
 
 import json
+import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 COLOURS = {"channels first": "#0072b2", "channels last, or (N, C)": "#e69f00"}
+SIDES = {
+    "enable": ("BNORM_ENABLE=1", "#009e73"),
+    "fuse": ("fuse(model)", "#0072b2"),
+    "recompute": ("fuse(model, recompute=True)", "#e69f00"),
+}
 
 
 def operator(source: str, target: str) -> None:
@@ -49,20 +55,21 @@ def operator(source: str, target: str) -> None:
 def models(source: str, target: str) -> None:
     results = json.loads(Path(source).read_text())
     names = list(results["memory"])
-    figure = Figure(figsize=(8.5, 2.8), layout="constrained")
+    figure = Figure(figsize=(8.5, 3.6), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True)
-    sides = {"fuse": "fuse(model)", "recompute": "fuse(model, recompute=True)"}
-    for (side, label), colour, shift in zip(
-        sides.items(), COLOURS.values(), (-0.2, 0.2), strict=True
-    ):
+    for (side, (label, colour)), shift in zip(SIDES.items(), (-0.28, 0, 0.28), strict=True):
         rows = [row + shift for row in range(len(names))]
-        gains = [results["speed"][f"{name} NCHW"]["default"]["speedup"][side] for name in names]
-        shares = [
-            results["memory"][name][side] / results["memory"][name]["stock"] for name in names
+        gains = [
+            statistics.geometric_mean(
+                results["speed"][f"{name} {layout}"]["warm"]["speedup"][side]
+                for layout in ("NCHW", "NHWC")
+            )
+            for name in names
         ]
-        bars = speed.barh(rows, gains, 0.38, color=colour, label=label)
+        shares = [each[side] / each["stock"] for each in results["memory"].values()]
+        bars = speed.barh(rows, gains, 0.26, color=colour, label=label)
         speed.bar_label(bars, fmt="{:.2f}x", padding=4, bbox={"color": "white", "pad": 0})
-        memory.bar_label(memory.barh(rows, shares, 0.38, color=colour), fmt=" {:.0%}")
+        memory.bar_label(memory.barh(rows, shares, 0.26, color=colour), fmt=" {:.0%}")
     speed.set_yticks(range(len(names)), names)
     speed.invert_yaxis()
     for axes, title in (speed, "Speed of a training step"), (memory, "Its peak memory"):
@@ -71,7 +78,7 @@ def models(source: str, target: str) -> None:
         axes.set_title(title, fontsize="medium")
         axes.margins(x=0.18)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(target, dpi=110)
     print(f"Wrote {target}")
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
+import harness
+
 ROOT = Path(__file__).resolve().parents[1]
 FLOOR = "an autograd function that does nothing"
 
@@ -48,7 +50,7 @@ def serve(side: str) -> None:
             print(statistics.median(samples), flush=True)
 
 
-def main(sources: list[str]) -> None:
+def main(sources: list[str], rounds: int) -> None:
     with contextlib.ExitStack() as stack:
         children, taken = {}, {source: [] for source in sources}
         for source in sources:
@@ -56,7 +58,7 @@ def main(sources: list[str]) -> None:
             command = sys.executable, __file__, "--serve", source
             process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=variables, text=True)
             children[source] = stack.enter_context(process)
-        for _ in range(31):
+        for _ in range(rounds):
             for source, process in children.items():
                 print(file=process.stdin, flush=True)
                 taken[source].append(float(process.stdout.readline()))
@@ -65,7 +67,10 @@ def main(sources: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        serve(sys.argv[2])
+    parser = harness.parser(__doc__, rounds=31)
+    parser.add_argument("sources", nargs="*")
+    parser.add_argument("--serve")
+    if (arguments := parser.parse_args()).serve:
+        serve(arguments.serve)
     else:
-        main([str(ROOT / "src"), *sys.argv[1:], FLOOR])
+        main([str(ROOT / "src"), *arguments.sources, FLOOR], arguments.rounds)

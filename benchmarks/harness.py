@@ -23,14 +23,14 @@ Value = TypeVar("Value")
 # The tests run each script so, with small data and one round. Its figures then mean nothing.
 TINY = "--tiny" in sys.argv
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
-ALLOCATORS = {"default": {}, "warm": WARM_ALLOCATOR}
+ALLOCATORS = {"warm": WARM_ALLOCATOR} if TINY else {"default": {}, "warm": WARM_ALLOCATOR}
 # OpenMP's idle threads spin for a few milliseconds after a parallel region.
 _QUIET_SECONDS, _SAMPLE_SECONDS = (0, 0) if TINY else (0.01, 0.02)
 
 
 def restart_with(variables: Mapping[str, str]) -> None:
     """glibc reads its settings when a process starts, so start again with them."""
-    if any(os.environ.get(name) != value for name, value in variables.items()):
+    if not TINY and any(os.environ.get(name) != value for name, value in variables.items()):
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **variables})
 
 
@@ -40,6 +40,18 @@ def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
     found.add_argument("--rounds", type=int, default=1 if TINY else rounds)
     found.add_argument("--tiny", action="store_true", help="only show that the script still runs")
     return found
+
+
+def compiled(function: Any, **options: Any) -> Any:
+    """Compile with Inductor. A tiny run only traces, which needs no C++ compiler."""
+    import torch
+
+    return torch.compile(function, backend="eager" if TINY else "inductor", **options)
+
+
+def sized(shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the shape, or a small one of its rank in a tiny run."""
+    return tuple(min(size, 8) if TINY else size for size in shape)
 
 
 def _sample(work: Callable[[], object], warm: bool) -> float:
@@ -80,7 +92,7 @@ def timer(work: Callable[[], object]) -> Callable[[], float]:
 
 
 def serve(prepare: Callable[..., Callable[[], object]]) -> None:
-    """Be a side of `processes`: prepare for each list of arguments, and answer each empty line."""
+    """Be one of `processes`: prepare for a side and its arguments, and answer each empty line."""
     for line in sys.stdin:
         if line.strip():
             answer = prepare(*json.loads(line))
@@ -89,21 +101,24 @@ def serve(prepare: Callable[..., Callable[[], object]]) -> None:
 
 @contextlib.contextmanager
 def processes(sides: Sequence[str], allocator: str) -> Iterator[dict[str, Callable[..., Any]]]:
-    """Start this script for each side, with `--side`. Yield functions that each ask one of them.
+    """Start this script for each side, with `--serve`. Yield functions that each ask one of them.
 
     In one heap each side would change the page faults of the others, and `enable` cannot be undone.
+    A tiny run has one process for all.
     """
 
-    def ask(child: subprocess.Popen[str], *arguments: object) -> Any:
-        print(json.dumps(arguments) if arguments else "", file=child.stdin, flush=True)
+    def ask(child: subprocess.Popen[str], side: str, *arguments: object) -> Any:
+        print(json.dumps([side, *arguments]) if arguments else "", file=child.stdin, flush=True)
         return json.loads(child.stdout.readline())
 
     with contextlib.ExitStack() as stack:
         variables, found = os.environ | ALLOCATORS[allocator], {}
         for side in sides:
-            command = [sys.executable, sys.argv[0], "--side", side, *["--tiny"] * TINY]
-            child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables)
-            found[side] = functools.partial(ask, stack.enter_context(child))
+            if not (TINY and found):
+                command = [sys.executable, sys.argv[0], "--serve", *["--tiny"] * TINY]
+                child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables)
+                stack.enter_context(child)
+            found[side] = functools.partial(ask, child, side)
         yield found
 
 

@@ -25,6 +25,7 @@ GROUPS = {
 
 
 def _profiled(side: str, *case: object) -> Callable[[], dict[str, float]]:
+    networks.switch(side)
     work = networks.work(side, *case)
     work(), work()
 
@@ -55,12 +56,11 @@ def main() -> None:
     parser = harness.parser(__doc__, rounds=21)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--shapes", action="store_true", help="list the shapes, the dearest first")
-    parser.add_argument("--side")
+    parser.add_argument("--serve", action="store_true")
     arguments = parser.parse_args()
-    if arguments.side:
+    if arguments.serve:
         os.environ["KINETO_LOG_LEVEL"] = "6"
-        networks.switch(arguments.side)
-        harness.serve(lambda *case: _profiled(arguments.side, *case))
+        harness.serve(_profiled)
         return
 
     with harness.processes(_SIDES, "warm") as ask:

@@ -1,5 +1,6 @@
 """Whole networks against stock PyTorch: a training step's time and peak memory, and inference."""
 
+import functools
 import json
 import os
 import re
@@ -12,8 +13,7 @@ import harness
 import networks
 import whole_models
 
-SAVING = ("stock", "fuse", "recompute", "checkpointing")
-TRAINING = ("stock", "enable", *SAVING[1:])
+TRAINING = ("stock", "enable", "fuse", "recompute", "checkpointing")
 INFERRING = ("stock", "enable", "fuse", "fold")
 COMPILED = ("compile", "fuse + compile", "convert + compile")
 # Freed blocks go straight back to the system, so the peak is of memory in use, whoever holds it.
@@ -26,6 +26,7 @@ def peak(name: str, side: str) -> None:
     def status(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
+    networks.switch(side)
     step = networks.work(side, name, [8, 3, 160, 160], "training")
     step(), step()
     before = status("VmRSS")
@@ -34,18 +35,21 @@ def peak(name: str, side: str) -> None:
     print(max(status("VmHWM") - before, 1))
 
 
+@functools.cache
 def peak_in_child(name: str, side: str) -> int:
+    if harness.TINY and side != "stock":  # A process takes seconds to start.
+        return peak_in_child(name, "stock")
     command = [sys.executable, __file__, "--peak", name, side, *["--tiny"] * harness.TINY]
     return int(subprocess.check_output(command, env=os.environ | _EXACT_ALLOCATOR))
 
 
 def memory_table(names: Sequence[str]) -> dict[str, dict[str, int]]:
-    print(f"\n| Peak memory against stock | Stock, MB | {' | '.join(SAVING[1:])} |")
-    print("|---|" + "--:|" * len(SAVING))
+    print(f"\n| Peak memory against stock | Stock, MB | {' | '.join(TRAINING[1:])} |")
+    print("|---|" + "--:|" * len(TRAINING))
     results = {}
     for name in names:
-        found = results[name] = {side: peak_in_child(name, side) for side in SAVING}
-        shares = (f"{found[side] / found['stock']:.0%}" for side in SAVING[1:])
+        found = results[name] = {side: peak_in_child(name, side) for side in TRAINING}
+        shares = (f"{found[side] / found['stock']:.0%}" for side in TRAINING[1:])
         harness.row(name, f"{found['stock'] / 1e6:.0f}", *shares)
     return results
 
@@ -53,17 +57,19 @@ def memory_table(names: Sequence[str]) -> dict[str, dict[str, int]]:
 def main() -> None:
     parser = harness.parser(__doc__, rounds=15)
     tables, every = ["speed", "autocast", "memory", "inference", "compile"], list(networks.LARGE)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument(
+        "--tables", nargs="+", choices=tables, default=tables[::2] if harness.TINY else tables
+    )
     parser.add_argument(
         "--models", nargs="+", choices=every, default=every[:1] if harness.TINY else every
     )
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--output", type=Path, default=Path("build/models.json"))
-    parser.add_argument("--side")
+    parser.add_argument("--serve", action="store_true")
     parser.add_argument("--peak", nargs=2)
     arguments = parser.parse_args()
-    if arguments.side:
-        return whole_models.serve(arguments.side, networks.work)
+    if arguments.serve:
+        return whole_models.serve(networks.work)
     if arguments.peak:
         return peak(*arguments.peak)
 

@@ -134,9 +134,7 @@ def work(
         bnorm.torch.convert(model)
     for block in blocks if side == "checkpointing" else ():
         block.forward = functools.partial(_checkpointed, block.forward)
-    call = model
-    if "compile" in side:
-        call = torch.compile(model, backend="eager" if harness.TINY else "inductor")
+    call = harness.compiled(model) if "compile" in side else model
 
     def logits() -> torch.Tensor:
         output = call(x)

@@ -1,6 +1,5 @@
 """bnorm's public functions beside their peers and the floor that memory sets."""
 
-import argparse
 import json
 import statistics
 from collections.abc import Callable
@@ -88,10 +87,9 @@ def table(group: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.parser(__doc__, rounds=9)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--output", type=Path, default=Path("build/operator.json"))
     arguments = parser.parse_args()
     harness.restart_with(harness.WARM_ALLOCATOR)

@@ -21,7 +21,7 @@ import bnorm.torch
 _FIRST_RESULT = "import bnorm, numpy; bnorm.forward(numpy.ones((8, 16, 4, 4), 'f4'))"
 
 
-def small_calls() -> None:
+def small_calls(rounds: int) -> None:
     x, dy = torch.randn(2, 8, 16, 4, 4)
     vectors = list(torch.rand(4, 16) + 0.5)
     arrays = [t.numpy() for t in (x, *vectors)]
@@ -50,7 +50,7 @@ def small_calls() -> None:
             "stock with ReLU": lambda: with_relu(leaf).backward(dy),
             "fused": lambda: fused(leaf).backward(dy),
         },
-        rounds=61,
+        rounds,
     )
     for what, side, peer in (
         ("`infer` on 8x16x4x4 NumPy arrays", "arrays", "F.batch_norm"),
@@ -69,13 +69,13 @@ def start_up() -> None:
         start = time.perf_counter()
         subprocess.run(
             [sys.executable, "-c", _FIRST_RESULT],
-            env={**os.environ, "BNORM_CACHE_DIR": cache},
+            env=os.environ | ({} if harness.TINY else {"BNORM_CACHE_DIR": cache}),
             check=True,
         )
         return time.perf_counter() - start
 
     cold, warm = [], []
-    for _ in range(5):
+    for _ in range(1 if harness.TINY else 5):
         with tempfile.TemporaryDirectory() as cache:
             cold.append(seconds(cache))
             warm.append(seconds(cache))
@@ -88,7 +88,7 @@ def start_up() -> None:
 
 def growth() -> None:
     def stepper(shape: tuple[int, ...], axis: int) -> Callable[[], object]:
-        x, dy = np.random.default_rng(0).random((2, *shape), np.float32)
+        x, dy = np.random.default_rng(0).random((2, *harness.sized(shape)), np.float32)
         y, dx = np.empty_like(x), np.empty_like(x)
         return lambda: bnorm.backward(
             dy, bnorm.forward(x, axis=axis, out=y)[1], out=bnorm.Grads(dx)
@@ -116,7 +116,8 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
+    rounds = harness.parser(__doc__, rounds=61).parse_args().rounds
     print("| What | Measured |\n|---|---|")
-    small_calls()
+    small_calls(rounds)
     start_up()
     growth()

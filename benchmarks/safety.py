@@ -40,14 +40,15 @@ def share_of_the_sample(shape: tuple[int, ...]) -> float:
 
 
 def main() -> None:
+    rounds = harness.parser(__doc__, rounds=151).parse_args().rounds
     print("| Safe default | Call | Added time |\n|---|---|--:|")
     for what, call, step in (
         ("`skip_nonfinite` and `update_once`", "a module's step on 8x16x4x4", module_step),
         ("`skip_nonfinite`", "a NumPy layer's step on 8x16x4x4", layer_step),
     ):
-        taken = harness.rounds_of({"safe": step(True), "not": step(False)}, 151)
+        taken = harness.rounds_of({"safe": step(True), "not": step(False)}, rounds)
         harness.row(what, call, f"{harness.speedup(taken['safe'], taken['not']) - 1:.1%}")
-    for shape in SMALL, (32, 64, 14, 14), (32, 64, 56, 56):
+    for shape in map(harness.sized, [SMALL, (32, 64, 14, 14), (32, 64, 56, 56)]):
         call = f"`forward` and `backward` on {'x'.join(map(str, shape))}"
         harness.row("the sample of x", call, f"{share_of_the_sample(shape):.1%}")
 

@@ -1,9 +1,11 @@
 """bnorm and each of its peers, set up on the same data. A side returns y, and dx if it trains."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import harness
 import numpy as np
 import onnx
 import onnxruntime
@@ -99,7 +101,9 @@ def eager(case: Case, d: Data) -> Side:
 def compiled(case: Case, d: Data) -> Side:
     """Each direction on its own. Through autograd it saves a mask for ReLU, at 4x the time."""
     torch.compiler.reset()
-    return _from_operators(case, d, torch.compile(dynamic=False, fullgraph=True))
+    return _from_operators(
+        case, d, functools.partial(harness.compiled, dynamic=False, fullgraph=True)
+    )
 
 
 def onednn(case: Case, d: Data) -> Side | None:

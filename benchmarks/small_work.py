@@ -98,10 +98,10 @@ def main() -> None:
     parser, tables = harness.parser(__doc__, rounds=120), ["models", "calls", "fold"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--side")
+    parser.add_argument("--serve", action="store_true")
     arguments = parser.parse_args()
-    if arguments.side:
-        whole_models.serve(arguments.side, _work)
+    if arguments.serve:
+        whole_models.serve(_work)
         return
 
     print("| Bytecodes for a layer and its ReLU | Training | Inference |\n|---|--:|--:|")

@@ -87,21 +87,23 @@ class Case(NamedTuple):
 
 
 def cases() -> Iterator[Case]:
-    padded = torch.arange(400) < torch.linspace(160, 400, 64)[torch.randperm(64), None]
-    for kind, mask in ("padded", padded), ("scattered", torch.rand(64, 400) < 0.7):
-        for shape, axis in ((64, 256, 400), 1), ((64, 400, 256), -1):
+    batch, channels, length = harness.sized((64, 256, 400))
+    lengths = torch.linspace(0.4 * length, length, batch)[torch.randperm(batch), None]
+    padded, scattered = torch.arange(length) < lengths, torch.rand(batch, length) < 0.7
+    for kind, mask in ("padded", padded), ("scattered", scattered):
+        for shape, axis in ((batch, channels, length), 1), ((batch, length, channels), -1):
             ways = mask_by_packing, mask_by_formula
             peers = [functools.partial(way, mask=mask, axis=axis) for way in ways]
             yield Case(f"mask, 70% true, {kind}", shape, axis, {}, {"mask": mask}, peers)
-    for shape, size in ((4096, 256), 128), ((64, 64, 28, 28), 8):
+    for *shape, size in map(harness.sized, [(4096, 256, 128), (64, 64, 28, 28, 8)]):
         ways = ghost_by_loop, ghost_as_channels, ghost_by_formula
         peers = [functools.partial(way, size=size) for way in ways]
-        yield Case(f"ghost={size}", shape, 1, {"ghost": size}, {}, peers)
+        yield Case(f"ghost={size}", (*shape,), 1, {"ghost": size}, {}, peers)
     peers = [renorm_in_the_parameters, renorm_by_formula]
-    yield Case("renorm", (32, 128, 28, 28), 1, {"renorm": (RMAX, DMAX)}, {}, peers)
+    yield Case("renorm", harness.sized((32, 128, 28, 28)), 1, {"renorm": (RMAX, DMAX)}, {}, peers)
 
 
-def measure(case: Case) -> dict[str, float]:
+def measure(case: Case, rounds: int) -> dict[str, float]:
     x, dy = (torch.randn(case.shape) * 2 + 1).requires_grad_(), torch.randn(case.shape)
     kind = bnorm.torch.BatchNorm2d if x.dim() == 4 else bnorm.torch.BatchNorm1d
     ours, plain = (
@@ -115,23 +117,24 @@ def measure(case: Case) -> dict[str, float]:
     torch.compiler.reset()
     forwards = {"bnorm": lambda: ours(x, **case.of_call)}
     peers = {f"eager {n}": peer for n, peer in enumerate(case.peers)}
-    peers["compiled"] = torch.compile(case.peers[-1], dynamic=False)
+    peers["compiled"] = harness.compiled(case.peers[-1], dynamic=False)
     forwards |= {name: functools.partial(f, x, ours.weight, ours.bias) for name, f in peers.items()}
     sides = {name: functools.partial(step, forward, ours) for name, forward in forwards.items()}
     want = sides["bnorm"]()
     for name in peers:
         torch.testing.assert_close(sides[name](), want, rtol=1e-3, atol=1e-2)
     sides["plain"] = functools.partial(step, lambda: plain(x), plain)
-    return harness.medians(sides, rounds=21)
+    return harness.medians(sides, rounds)
 
 
 if __name__ == "__main__":
+    rounds = harness.parser(__doc__, rounds=21).parse_args().rounds
     harness.restart_with(harness.WARM_ALLOCATOR)
     torch.manual_seed(0)
     print("| Option | x | ms | Against eager | Against torch.compile | Of a plain call's time |")
     print("|---|---|--:|--:|--:|--:|")
     for case in cases():
-        seconds = measure(case)
+        seconds = measure(case, rounds)
         ours, eager = seconds["bnorm"], min(t for name, t in seconds.items() if "eager" in name)
         ratios = eager / ours, seconds["compiled"] / ours, ours / seconds["plain"]
         cells = case.title, "x".join(map(str, case.shape)), f"{ours * 1e3:.3g}"

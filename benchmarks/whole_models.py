@@ -8,16 +8,16 @@ from typing import Any
 import harness
 
 
-def serve(side: str, work: Callable[..., Callable[[], Any]]) -> None:
+def serve(work: Callable[..., Callable[[], Any]]) -> None:
     """Answer first with the work's result, by which the sides are compared, and then with times."""
     import networks
 
-    def prepare(*case: object) -> Callable[[], float]:
+    def prepare(side: str, *case: object) -> Callable[[], float]:
+        networks.switch(side)
         step = work(side, *case)
         first, timer = float(step()), harness.timer(step)
         return itertools.chain([first], iter(timer, None)).__next__
 
-    networks.switch(side)
     harness.serve(prepare)
 
 
