@@ -134,6 +134,17 @@ def test_a_folded_state(load, name, source):
     torch.testing.assert_close(model(stored_then["x"]), stored_then["y"], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", stored("guarded.pt"))
+def test_a_folded_model_keeps_its_guards(load, name):
+    model, want = load(name), recorded(name)
+    x, folded = torch.tensor(want["x"]), bt.report(model).folded
+    layer = next(each for each in model.modules() if isinstance(each, torch.nn.Conv2d))
+    assert folded
+    with pytest.raises(bnorm.Error, match=f"exclude={folded[0]!r}"):
+        layer(x).relu()
+    torch.testing.assert_close(bt.revert(model)(x), torch.tensor(want["eval"]), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["fused.pt2", "baee038/varied.pt2"])
 def test_an_exported_program(name):
     check_model(torch.export.load(FOLDER / name).module(), recorded(name))

@@ -40,6 +40,14 @@ def store_model(name, model):
     note(name, **{f"after/{key}": each.numpy() for key, each in model.named_buffers()})
 
 
+def store_guarded(name, model):
+    model(torch.tensor(X + 1))
+    torch.save(bt.fold(model.eval(), x := torch.tensor(X, requires_grad=True)), FOLDER / name)
+    y = model(x)
+    y.backward(dy := y.detach().cos())
+    note(name, x=X, dy=dy.numpy(), eval=y.detach().numpy(), dx=x.grad.numpy(), settings="{}")
+
+
 FOLDER.mkdir()
 torch.manual_seed(0)
 store_layer("layer.npz", bnorm.BatchNorm.save)
@@ -48,4 +56,5 @@ store_model("fused.pt", bt.fuse(small_net.build(), recompute=True))
 store_model("configured.pt", bt.configure(bt.fuse(own_norms.build()), "1", ghost=2))
 store_model("synchronized.pt", bt.SyncBatchNorm.convert_sync_batchnorm(own_norms.build()))
 store_model("reverted.pt", bt.revert(bt.BatchNorm2d(3, activation="silu", renorm=(2, 1))))
+store_guarded("guarded.pt", small_net.build())
 np.savez(FOLDER / "results.npz", **results)
