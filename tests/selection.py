@@ -1,5 +1,6 @@
 """Which cases join the sweep, and which cannot run on this system."""
 
+import collections
 import platform
 import sys
 import zlib
@@ -53,8 +54,12 @@ def one_in(item):
 
 
 def mark_sweep(items):
-    """Thinning keeps the first case of each test on each rig, so that no kind of check is lost."""
-    seen = set()
+    """Thinning keeps the first case of each test on each rig, so that no kind of check is lost.
+
+    It goes by a case's place, which no renaming changes. The checksum keeps it out of step with the
+    grids of parameters, where every fourth case could have the same type.
+    """
+    seen = collections.Counter()
     for item in items:
         rig = parameter(item, "rig")
         if rig in SLOW_RIGS and item.get_closest_marker("large"):
@@ -62,9 +67,9 @@ def mark_sweep(items):
         if item.get_closest_marker("gpu") or item.get_closest_marker("sweep"):
             continue
         test = item.path, item.originalname, rig
-        if test in seen and zlib.crc32(item.name.encode()) % one_in(item):
+        if seen[test] and zlib.crc32(b"%d" % seen[test]) // 16 % one_in(item):
             item.add_marker("sweep")
-        seen.add(test)
+        seen[test] += 1
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -48,3 +48,14 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test-lowest
+
+  sweep:
+    name: the long sweep
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-sweep

@@ -91,6 +91,20 @@ def test_links_lead_somewhere():
     assert all(map(Path.exists, links))
 
 
+def test_anchors_name_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page.parent / name if name else page, anchor)
+        for page in PAGES
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text())
+    ]
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
+
+
 def test_the_demo_learns():
     output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py"], text=True)
     assert float(re.search(r"([\d.]+)%", output)[1]) > 95

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from test_recompute import SETTINGS, Edited, Varied
+from recomputed_nets import SETTINGS, Edited, Varied
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint

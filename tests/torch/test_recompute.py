@@ -3,35 +3,17 @@ import pickle
 
 import pytest
 import torch
-import torch.nn.functional as F
+from recomputed_nets import SETTINGS, Edited, Varied
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import Block, NormAct, kept_bytes, network, step
+from twins import Block, kept_bytes, network, step
 
 import bnorm
 import bnorm.torch as bt
 from bnorm.backend import registry
 from bnorm.torch import routes
-
-
-class Varied(nn.Module):
-    """Long residual chains, subclasses, views, and consumers of several kinds."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.Sequential(
-            nn.Conv2d(3, 8, 1), NormAct(8), *(Block(8, 8) for _ in range(11))
-        )
-        self.norms = nn.ModuleList(nn.BatchNorm2d(8) for _ in range(3))
-        self.own, self.linear = bt.BatchNorm2d(8, activation="silu"), nn.Linear(6, 6)
-
-    def forward(self, x):
-        x = self.blocks(x)
-        y = F.silu(self.norms[0](x) + x)
-        z = self.norms[2](self.norms[1](y * y[:, :1]))
-        return self.linear(self.own(z.sin())[1:].mT)
 
 
 def pair(model):
@@ -40,14 +22,6 @@ def pair(model):
 
 def assert_identical(a, b):
     assert_close(a, b, rtol=0, atol=0)
-
-
-SETTINGS = {
-    "plain": lambda model, x: model(x),
-    "autocast": torch.autocast("cpu", torch.bfloat16)(lambda model, x: model(x)),
-    "a checkpoint around it": lambda model, x: checkpoint(model, x, use_reentrant=False),
-    "channels last": lambda model, x: model(x.contiguous(memory_format=torch.channels_last)),
-}
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -136,20 +110,6 @@ def test_a_forward_that_raises(error):
         models[1](x)
     assert_identical(*(step(model, model, x) for model in models))
     torch.func.grad(torch.sum)(x)  # this refuses to run while any hooks are in place
-
-
-class Edited(nn.Module):
-    def __init__(self, edit):
-        super().__init__()
-        self.bn, self.linear, self.edit = nn.BatchNorm1d(3), nn.Linear(3, 3), edit
-
-    def forward(self, x):
-        y = F.silu(self.bn(x := x * 1))
-        if self.edit in ("y", "y.data"):
-            (y if self.edit == "y" else y.data).mul_(2)
-        out = self.linear(y).exp()
-        {"x": x, "y later": y, "out": out}.get(self.edit, torch.ones(1)).mul_(2)
-        return out
 
 
 @pytest.mark.parametrize("edit", ["y", "y.data", "y later", "x", "out"])

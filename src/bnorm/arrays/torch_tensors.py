@@ -150,7 +150,9 @@ class _Torch(Library):
     def is_capturing(self, device: str) -> bool:
         return device.startswith("cuda") and torch.cuda.is_current_stream_capturing()
 
-    def allocator(self, form: Form, device: str, like_x: bool = False) -> Allocator:
+    def allocator(
+        self, form: Form, device: str, like_x: bool = False, may_reuse: bool = True
+    ) -> Allocator:
         dtype, where = getattr(torch, form.dtype), torch.device(device)
         shape, strides, _ = form
         size = math.prod(shape) * dtype.itemsize
@@ -164,7 +166,7 @@ class _Torch(Library):
             return _advised(torch.empty_strided(shape, strides, dtype=dtype, device=where), size)
 
         if device == "cpu" and size >= pages.FROM_BYTES:
-            return reused if size >= reuse.FROM_BYTES else on_huge_pages
+            return reused if may_reuse and size >= reuse.FROM_BYTES else on_huge_pages
         if like_x:
             return torch.empty_like
         if device == "cpu" and len(shape) == 1 and size < _MOST_TEMPLATE:

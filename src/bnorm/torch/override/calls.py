@@ -4,7 +4,6 @@ Only what PyTorch is sure to accept is served. All else is left to it, so that i
 result or its own error.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bnorm import settings
-from bnorm.arrays.base import ITEMSIZES, Info
+from bnorm.arrays.base import ITEMSIZES, Allocator, Form, Info
 from bnorm.arrays.numpy_arrays import dtype_name
 from bnorm.arrays.torch_tensors import TORCH, require_memory, span
 from bnorm.call import ahead, check, prepared, update
@@ -30,14 +29,13 @@ from bnorm.definition.operands import (
     RunningStats,
 )
 from bnorm.errors import Error, UnsupportedError
-from bnorm.host import pages, stacks
+from bnorm.host import stacks
 from bnorm.torch import internals
 
 Maybe = Tensor | None
 Results = tuple[Maybe, Maybe, Maybe]
 
 NO_MEMORY = "a tensor has no memory behind its values"
-_MOST_TEMPLATE = 1 << 12
 _RULE = CONVENTIONS["torch"]
 _OVERLAP = "its running statistics share memory with each other, or with another argument"
 
@@ -79,23 +77,9 @@ def _dense(vector: Maybe) -> Maybe:
     return None if vector is None else vector.contiguous()
 
 
-def _allocator(shape: Sequence[int], strides: Sequence[int], dtype: str) -> Callable[[], Tensor]:
+def _allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Allocator:
     """No output is kept to be written again, since PyTorch would not keep its memory either."""
-    kind, size = getattr(torch, dtype), math.prod(shape) * ITEMSIZES[dtype]
-    wants_huge_pages = settings.current().huge_pages and size >= pages.FROM_BYTES
-
-    if size < _MOST_TEMPLATE:  # `empty_like` is the quickest way to a new tensor.
-        return functools.partial(
-            torch.empty_like, torch.empty_strided(shape, strides, dtype=kind, device="cpu")
-        )
-
-    def allocate() -> Tensor:
-        tensor = torch.empty_strided(shape, strides, dtype=kind, device="cpu")
-        if wants_huge_pages:
-            pages.advise_huge(tensor.data_ptr(), size)
-        return tensor
-
-    return allocate
+    return TORCH.allocator(Form(shape, strides, dtype), "cpu", may_reuse=False)
 
 
 def _served(prepare: Callable[[], prepared.Bound]) -> prepared.Bound:
@@ -171,7 +155,7 @@ class Forward(_Call):
         x, weight, bias, mean, var = tensors
         if self.running and _overlap(tensors, self._spans):
             raise LeftError(_OVERLAP)
-        y, saved_mean, saved_invstd = self.new_tensor(), self.new_vector(), self.new_vector()
+        y, saved_mean, saved_invstd = self.new_tensor(x), self.new_vector(x), self.new_vector(x)
         vectors: tuple[Maybe, ...] = (weight, bias) if self._training else (weight, bias, mean, var)
         if not self.is_direct:
             x, vectors = x.contiguous(memory_format=self.order), tuple(map(_dense, vectors))
@@ -245,7 +229,7 @@ class Backward(_Call):
             statistics.fill(
                 stats, TORCH.to_numpy(mean), TORCH.to_numpy(var), self._eps, weight, None
             )
-        dx, dweight, dbias = [make and make() for make in self._makers]
+        dx, dweight, dbias = [make and make(x) for make in self._makers]
         if not self.is_direct:
             x, dy = (each.contiguous(memory_format=self.order) for each in (x, dy))
         self.found.kernel.backward(BackwardInputs(x, dy, None, stats), Grads(dx, dweight, dbias))
