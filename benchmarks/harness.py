@@ -131,6 +131,11 @@ def speedup(theirs: Sequence[float], ours: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
 
 
+def milliseconds(seconds: float) -> str:
+    """Write three significant digits, with no exponent."""
+    return f"{float(f'{seconds * 1e3:.3g}'):g}"
+
+
 def row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 

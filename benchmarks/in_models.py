@@ -65,6 +65,8 @@ def main() -> None:
 
     with harness.processes(_SIDES, "warm") as ask:
         for title, batch, mode in map(GROUPS.get, arguments.groups):
+            if mode == "autocast" and not networks.can_autocast():
+                continue
             print(f"\n| {title} | Stock, ms | enable |\n|---|--:|--:|")
             speeds = []
             for name, layout in itertools.product(_MODELS, ("NCHW", "NHWC")):

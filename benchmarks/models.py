@@ -87,11 +87,13 @@ def main() -> None:
         "inference": lambda: speeds("Inference", "no_grad", INFERRING),
         "compile": lambda: speeds("Under `torch.compile`", "training", COMPILED, most=1),
     }
-    results = {table: makers[table]() for table in arguments.tables}
+    results: dict[str, object] = {"machine": harness.machine("torch")}
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(
-        json.dumps(results | {"machine": harness.machine("torch")}, indent=1)
-    )
+    for table in arguments.tables:
+        if table != "autocast" or networks.can_autocast():
+            results[table] = makers[table]()
+            # The tables take an hour together, so each is stored as soon as it is done.
+            arguments.output.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

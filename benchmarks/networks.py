@@ -91,6 +91,14 @@ _NETWORKS = LARGE | {
 }
 
 
+def can_autocast() -> bool:
+    """Without bfloat16 convolutions in oneDNN, ResNet-18's step takes 9 s, so nobody trains so."""
+    if harness.TINY or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return True
+    print("\nAutocast is not measured, because this processor has no bfloat16 convolutions.")
+    return False
+
+
 def _checkpointed(forward: Any, x: Any) -> Any:
     # DenseNet goes on appending to the list that it passes.
     return checkpoint(forward, copy.copy(x) if isinstance(x, list) else x, use_reentrant=False)

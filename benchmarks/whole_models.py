@@ -53,7 +53,7 @@ def table(
     print(f"\n| {title}: default / warm | Stock, ms | {' | '.join(sides[1:])} |")
     print("|---|" + "--:|" * len(sides))
     for name, both in results.items():
-        taken = " / ".join(f"{each['seconds'] * 1e3:.3g}" for each in both.values())
+        taken = " / ".join(harness.milliseconds(each["seconds"]) for each in both.values())
         ratios = (" / ".join(f"{f['speedup'][s]:.2f}x" for f in both.values()) for s in sides[1:])
         harness.row(name, taken, *ratios)
 
