@@ -72,6 +72,12 @@ def caches() -> dict[int, Cache]:
     return found or {level: Cache(*cache) for level, cache in _ASSUMED_CACHES.items()}
 
 
+def core_cache() -> int:
+    """Return the bytes of second-level cache that one thread has."""
+    nbytes, sharers = caches()[min(caches())]
+    return nbytes // sharers
+
+
 @functools.cache
 def last_cache(threads: int = 1) -> int:
     """Return the bytes of last-level cache that a team has. A large processor has several."""

@@ -137,8 +137,10 @@ def schedule_of(problem: Problem, tiling: job.Tiling, variant: str) -> job.Sched
         # Near a plane's end, `near` would fetch the wrong channel. Up to 32 kB a plane, fetching
         # the same place in the next row gains 4 to 30% on a large batch.
         sum_ahead = stride if tiling.inner <= 16 * near and tiling.rows > 1 else 2 * near
-        if tiling.parts == 1 and tiling.rows > 1 and tiling.inner <= 16 * near:
-            # The next channel's planes are read soon, and fetching those gains 10% inside a model.
+        # The next channel's planes are read soon. Fetching those gains 5 to 10% inside a model if
+        # two channels of three tensors fit in half of the core's cache, and otherwise loses 10%.
+        fits = 12 * tiling.rows * tiling.inner * itemsize <= processor.core_cache()
+        if fits and tiling.parts == 1 and tiling.rows > 1 and tiling.inner <= 16 * near:
             sum_ahead = tiling.inner
         map_ahead = near if first == job.MAP else sum_ahead
         # Each thread would hold two groups of two tensors, and may count on half of the cache.
