@@ -132,7 +132,11 @@ def test_no_optimizer_moves_a_fixed_gamma():
     assert layer.weight.grad.any()
 
 
-@pytest.mark.parametrize("more", [{"residual": X.cos()}, {"mask": X[:, 0] > 1}], ids=str)
+@pytest.mark.parametrize(
+    "more",
+    [{"residual": X.cos()}, {"residual": X}, {"mask": X[:, 0] > 1}],
+    ids=["residual", "x as the residual", "mask"],
+)
 def test_a_repeated_call_with_a_residual_or_a_mask_is_prepared(more):
     layer, twin, calls = (
         bt.BatchNorm2d(4, activation="relu"),
@@ -149,6 +153,20 @@ def test_a_repeated_call_with_a_residual_or_a_mask_is_prepared(more):
     assert len(calls) < 90
     with bnorm.config(prefer="reference"):
         same((y, layer.state_dict()), (twin(X, **more) * 0 + twin(X, **more), twin.state_dict()))
+
+
+def test_a_call_that_is_given_a_tensor_twice_is_prepared_once_and_stands_for_no_other():
+    x, vector = X.clone(), torch.rand(4) + 0.5
+
+    def step(residual):
+        y, saved = bnorm.forward(x, vector, vector, residual=residual)
+        return y, bnorm.backward(x, saved).x
+
+    step(x), step(x)
+    misses = bnorm.cache_info().misses
+    twice = step(x)
+    assert bnorm.cache_info().misses == misses
+    same(step(x.clone(memory_format=torch.channels_last)), twice)
 
 
 def test_a_layer_from_a_newer_release_is_refused():

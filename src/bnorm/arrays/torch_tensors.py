@@ -4,8 +4,8 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from operator import add, call, ge, mul
+from collections.abc import Callable, Hashable, Sequence
+from operator import add, call, ge, is_, mul
 from typing import Any
 
 import numpy as np
@@ -63,17 +63,31 @@ def _guard(tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable]) -> Guar
     check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
     answer, sizes, itemsizes = ask(), [*map(span, tensors)], [t.itemsize for t in tensors]
 
-    def ends(others: Sequence[torch.Tensor]) -> Iterable[int]:
-        return map(add, sizes, map(mul, map(_offset, others), itemsizes))
+    @functools.lru_cache(maxsize=4)
+    def ends(*offsets: int) -> list[int]:
+        return [*map(add, sizes, map(mul, offsets, itemsizes))]
 
     def holds(*others: torch.Tensor) -> bool:
         if not check(*others) or ask() != answer:
             return False
-        if any(map(_offset, others)):  # A storage may have shrunk, so its room is compared.
-            return all(map(ge, map(_room, map(_storage, others)), ends(others)))
-        return all(map(ge, map(_room, map(_storage, others)), sizes))
+        # A storage may have shrunk, so its room is compared.
+        return all(map(ge, map(_room, map(_storage, others)), ends(*map(_offset, others))))
 
     return holds
+
+
+def _guard_with_repeats(tensors: Sequence[torch.Tensor], ask: Callable[[], Hashable]) -> Guard:
+    """The compiler's guard fails on any tensor that it is given twice, as with `residual=x`."""
+    identities = [*map(id, tensors)]
+    firsts = [*map(identities.index, identities)]
+    is_first = [place == first for place, first in enumerate(firsts)]
+    holds = _guard([*itertools.compress(tensors, is_first)], ask)
+    if all(is_first):
+        return holds
+    return lambda *others: (
+        all(map(is_, others, map(others.__getitem__, firsts)))
+        and holds(*itertools.compress(others, is_first))
+    )
 
 
 def is_intercepted() -> bool:
@@ -190,7 +204,7 @@ class _Torch(Library):
 
     def guard(self, arrays: Sequence[Array], ask: Callable[[], Hashable]) -> Guard | None:
         are_plain = all(type(each) in PLAIN and each.layout is _STRIDED for each in arrays)
-        return _guard(arrays, ask) if are_plain else None
+        return _guard_with_repeats(arrays, ask) if are_plain else None
 
     def whole(self, block: Array) -> Array:
         return torch.from_numpy(block) if type(block) is np.ndarray else block

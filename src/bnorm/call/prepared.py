@@ -37,7 +37,7 @@ from bnorm.errors import UnsupportedError
 from bnorm.host import stacks
 
 NO_GRADIENTS = Grads()
-_NO_BATCH_OPTIONS = BatchOptions()
+_NO_BATCH_OPTIONS = tuple(BatchOptions())  # A plain tuple is quicker to unpack.
 _MOST_BACKWARDS = 8  # An activation's slope may be drawn anew for each call.
 _UNKNOWN: Any = lambda x, dy: False, None
 _stack, _settings = stacks.this, settings.current

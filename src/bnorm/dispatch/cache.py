@@ -38,6 +38,8 @@ class _Entry(NamedTuple):
 _table = OrderedDict[tuple[object, ...], tuple[_Entry, ...]]()
 _lock = process.Lock()
 _misses = 0
+# Marking a use hashes the key again, so it starts only when the table is half full.
+_is_crowded = False
 # Counting a hit so runs no Python. Reading the count adds one too, which `_readings` takes off.
 _count_hit, _readings = itertools.count().__next__, itertools.count()
 _mark_used, _stack, _settings = _table.move_to_end, stacks.this, settings.current
@@ -49,7 +51,8 @@ def find(arrays: Sequence[Array], options: object) -> Any:
         key = options, arrays[0].shape, _settings(), _stack.is_small, *map(type, arrays)
         for guard, guarded, value in _table[key]:
             if guard(*compress(arrays, guarded)):
-                _mark_used(key)
+                if _is_crowded:
+                    _mark_used(key)
                 _count_hit()
                 return value
     except (KeyError, AttributeError, TypeError, RuntimeError, Error):
@@ -61,7 +64,7 @@ def keep(
     arrays: Sequence[Array], options: object, value: object, guarded: list[bool] | None = None
 ) -> None:
     """Let `find` give this value. It depends on the `guarded` arrays, or by default on all."""
-    global _misses
+    global _misses, _is_crowded
     guarded = guarded or [array is not None for array in arrays]
     try:
         key = options, arrays[0].shape, _settings(), _stack.is_small, *map(type, arrays)
@@ -73,6 +76,7 @@ def keep(
         _misses += 1
         if guard is not None:
             _table[key] = (_Entry(guard, guarded, value), *_table.pop(key, ()))[:_MOST_UNDER_A_KEY]
+        _is_crowded = len(_table) > CAPACITY // 2
         if len(_table) > CAPACITY:
             _table.popitem(last=False)
 
