@@ -1,5 +1,6 @@
 """What LLVM makes of the kernels, where a result would be right but slow."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -35,6 +36,14 @@ types = "float32", "float16", "bfloat16"
 print(*(t for t in types if "{instruction}" in assembly("sweeps", t)))
 """
     assert python(ASSEMBLY.format(target=target) + program).stdout == "float32 float16 bfloat16"
+
+
+@pytest.mark.sweep
+def test_vectors_are_spilled_to_an_aligned_stack():
+    target = "x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma"
+    program = 'print(assembly("sweeps", "float32", True, "gelu"))'
+    code = python(ASSEMBLY.format(target=target) + program).stdout
+    assert set(re.findall(r"(vmov[au])ps\s+%ymm\d+, \d*\(%rsp\)", code)) == {"vmova"}
 
 
 @pytest.mark.sweep

@@ -2,7 +2,6 @@
 
 import inspect
 
-import llvmlite
 import llvmlite.binding as llvm
 import numba
 
@@ -12,9 +11,6 @@ from bnorm.backend.native.kernels import backward, driver, forward, loops
 from bnorm.backend.native.kernels.vectors import Formula
 
 # Numba's convention puts a place for the result and one for an exception before the arguments.
-# An older llvmlite would put a function's attribute on its result.
-_CAN_ADD_ATTRIBUTES = [*map(int, llvmlite.__version__.split(".")[:2])] >= [0, 48]
-
 _WRAPPER = """
 declare i32 @"{inner}"(ptr, ptr, {arguments})
 define i64 @{entry}({arguments}) {{
@@ -55,10 +51,6 @@ def build(spec: Spec, machine: llvm.TargetMachine) -> bytes:
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != ENTRY:
             symbol.linkage = "internal"
-            # What is not marked `inline` would otherwise be optimised again in each of its callers.
-            is_inline = symbol.is_function and b"alwaysinline" in b" ".join(symbol.attributes)
-            if symbol.is_function and _CAN_ADD_ATTRIBUTES and not is_inline:
-                symbol.add_function_attribute("noinline")
     module.verify()
 
     # The hot loops are vectors already. Unrolling and vectorising the rest only costs time here.
