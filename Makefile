@@ -3,7 +3,8 @@ VENV ?= .venv
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := $(VENV)/$(SCRIPTS)
 TORCH ?= torch==2.13.0
-PIP := $(BIN)/python -m pip install --quiet
+# Few of PyTorch's modules are ever imported, so Python compiles them on demand.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 # torchvision needs its own release of PyTorch, so it gets an environment of its own.
 MODELS ?= build/models-venv
 LOWEST := build/lowest/$(SCRIPTS)

@@ -42,9 +42,10 @@ def main() -> None:
             warm = [sys.executable, "-m", "bnorm", "warm", "--dtype", "f32,bf16"]
             subprocess.check_output(warm, env=os.environ | {"BNORM_CACHE_DIR": warmed})
         for side in ("enable", "fuse")[: 1 if harness.TINY else 2]:
-            cold = zip(*(timed(side, None) for _ in range(arguments.rounds)), strict=True)
-            for name, seconds, after in zip(
-                ("float32", "then bfloat16"), cold, timed(side, warmed), strict=True
+            runs = [timed(side, None) for _ in range(arguments.rounds)]
+            warm_run = runs[0] if harness.TINY else timed(side, warmed)
+            for name, after, *seconds in zip(
+                ("float32", "then bfloat16"), warm_run, *runs, strict=True
             ):
                 harness.row(
                     f"`{side}`, {name}", f"{statistics.median(seconds):.1f}", f"{after:.2f}"

@@ -80,6 +80,7 @@ def test_progress_shows_on_a_terminal_and_is_then_erased(monkeypatch, is_termina
     assert shown.endswith("\x1b[2K") if is_terminal else not shown
 
 
+@pytest.mark.sweep
 def test_after_warm_a_step_compiles_nothing(own_cache):
     assert "float32" in command("warm", **own_cache).stdout
     assert python(STEP.format(activation="Hardswish"), **own_cache).stdout.endswith("False")

@@ -65,7 +65,7 @@ def test_it_runs_outside_the_checkout(tmp_path):
 
     for target in f"git+{repository.as_uri()}", wheel:
         subprocess.run([*pip, "uninstall", "--yes", "bnorm"], check=True, capture_output=True)
-        subprocess.run([*pip, "install", target], check=True)
+        subprocess.run([*pip, "install", "--no-compile", target], check=True)
         result = run(python, "-W", "error", "-c", USE, cwd=tmp_path)
         assert (result.stdout, result.stderr) == ("native [ 7.5 11.5 15.5] (2, 3, 4) False\n", "")
         assert "oneDNN is not installed" in run(command, "info", "--json", cwd=tmp_path).stdout

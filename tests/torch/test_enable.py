@@ -12,7 +12,11 @@ from support import DATA, command, finish, python, start
 from bnorm.backend.native import front
 
 HAS_FRONT = front.why_unavailable(torch.__version__) is None
-PATHS = [pytest.param("front", marks=[pytest.mark.linux, pytest.mark.recent_torch]), "python"]
+PATHS = [
+    pytest.param("front", marks=[pytest.mark.linux, pytest.mark.recent_torch]),
+    # With the front too, the first call of each shape takes the path through Python.
+    pytest.param("python", marks=[pytest.mark.sweep] * HAS_FRONT),
+]
 
 
 def run_cases(path, *arguments):
@@ -49,7 +53,10 @@ print(loaded, random.getstate() == state, [entry.backend for entry in bnorm.torc
 """
 
 
-@pytest.mark.parametrize(("value", "first"), [(" True ", ""), ("1", "import bnorm.torch")])
+@pytest.mark.parametrize(
+    ("value", "first"),
+    [(" True ", ""), pytest.param("1", "import bnorm.torch", marks=pytest.mark.sweep)],
+)
 def test_the_variable_switches_it_on_in_silence(value, first):
     python(SCRIPT.format(first=first), BNORM_ENABLE=value)  # This one may compile.
     ran = python(SCRIPT.format(first=first), BNORM_ENABLE=value, PYTHONWARNINGS="error")

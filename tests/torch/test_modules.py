@@ -66,6 +66,7 @@ def test_the_function(training):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.one_in(2)
 def test_residual_and_activation(activation, training, layout):
     stock, ours = (m.train(training) for m in twins(ours={"activation": activation}))
     x, residual = (torch.randn(5, 4, 3, 7).to(memory_format=layout) for _ in range(2))

@@ -343,6 +343,7 @@ def samples(count, size, is_sorted=False):
 @pytest.mark.parametrize("build", [mlp, convnet])
 @pytest.mark.parametrize("given", [(200, 2), (200, 20, True), (200, 1)])
 @pytest.mark.parametrize("source", [list, iter])
+@pytest.mark.one_in(3)
 def test_small_or_sorted_batches(build, given, source):
     model, data = healthy(build), samples(*given)
     assert error_of(bt.recalibrate(model, source(data)), data) < 1e-4

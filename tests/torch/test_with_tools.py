@@ -62,6 +62,7 @@ class Tagged(torch.Tensor):
 @pytest.mark.parametrize("segments", [2, 3, 4, 6])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.one_in(2)
 def test_checkpoint_sequential_cuts_anywhere(segments, reentrant, recompute):
     def program(model, x):
         return trained(checkpoint_sequential(model, segments, x, use_reentrant=reentrant))

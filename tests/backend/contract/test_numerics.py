@@ -108,7 +108,7 @@ def test_a_stored_variance_beyond_float16(rig, random, layout):
     ("dtype", "activation"),
     [*((d, None) for d in DTYPES), *((np.float32, a) for a in TABLE)],
 )
-@pytest.mark.one_in(5)
+@pytest.mark.one_in(8)
 def test_a_bad_value_spoils_its_own_channel_only(rig, random, layout, bad, dtype, activation):
     shape, others = (4, 5, 6, 6), [0, 1, 3, 4]
     x, dy = noise(random, shape, dtype, layout), noise(random, shape, dtype, layout)
@@ -137,6 +137,7 @@ def test_frozen_backward_does_not_look_at_x(rig, random, layout):
 
 
 @pytest.mark.parametrize("channels", [3, 65, 1001])
+@pytest.mark.one_in(2)
 def test_odd_channel_counts_and_weights(rig, random, layout, channels):
     # The interpreter runs a program for each channel of planes, at 20 a second. Rows suit it.
     shape = (4, channels, 5, 3) if channels < 1000 or rig.most_values == np.inf else (60, channels)

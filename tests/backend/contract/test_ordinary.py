@@ -21,7 +21,7 @@ EVERY_FUSION = [
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(("dtype", "activation", "has_residual"), FUSIONS + EVERY_FUSION)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_types_and_fusions(rig, random, layout, frozen, dtype, activation, has_residual):
     shape = (3, 19, 7, 5)
     x, dy = noise(random, shape, dtype, layout), noise(random, shape, dtype, layout)

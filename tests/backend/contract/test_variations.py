@@ -43,7 +43,7 @@ def case(random, shape, layout, kind, dtype=np.float32, adds=False, offset=0.0):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("shape", "layout"), SHAPES)
 @pytest.mark.parametrize(("dtype", "activation", "adds"), FUSIONS)
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_against_the_packed_runs(rig, random, kind, shape, layout, dtype, activation, adds):
     if rig.declines(dtype):
         with pytest.raises(bnorm.UnsupportedError):
