@@ -14,7 +14,7 @@ NVIDIA := $(CURDIR)/build/cudnn/nvidia
 # The tests start some hundred processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test demo-torch demo-fuse test-sweep test-models test-wheel test-lowest test-cudnn test-huge test-card test-gpu bench
+.PHONY: ci-install demo lint test demo-torch demo-fuse test-sweep test-models test-wheel test-lowest test-cudnn test-huge test-card test-gpu bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -29,11 +29,15 @@ demo-torch: $(VENV)/.dev
 demo-fuse: $(VENV)/.dev
 	$(BIN)/python examples/fine_tune.py
 
-test: $(VENV)/.dev
+ci-install: $(VENV)/.dev build/cudnn/nvidia/cu13
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4
 
 test-sweep: $(VENV)/.dev

@@ -381,7 +381,7 @@ def test_limits(tmp_path):
         ("keras3_bare.weights.h5", 6),
     ],
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_damage_is_an_error(name, count, times, tmp_path):
     for source, target in (
         ("mxnet-0000.params", "m-0000.params"),

@@ -19,6 +19,7 @@ def run(proto, x=X):
     return session.run(None, {session.get_inputs()[0].name: x})[0]
 
 
+@pytest.mark.sweep
 def test_the_command_mends_mxnets_export(tmp_path):
     source, recorded = shutil.copy(EXPORT, tmp_path), np.load(DATA / "mxnet_export.npz")
     (tmp_path / "link").symlink_to(source)

@@ -83,6 +83,7 @@ def test_a_mistake_in_another_variable_does_not_stop_pytorch():
 
 
 @pytest.mark.linux
+@pytest.mark.sweep
 def test_it_reaches_workers_and_outlives_the_interpreter(tmp_path):
     (script := tmp_path / "script.py").write_text("""
 import atexit, os, threading
