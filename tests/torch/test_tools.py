@@ -38,7 +38,6 @@ with pytest.raises(bnorm.Error, match="would drop the activation"):
 
 
 @pytest.mark.parametrize("order", [("opacus", "bnorm.torch"), ("bnorm.torch", "opacus")])
-@pytest.mark.one_in(100)
 @pytest.mark.sweep
 def test_opacus_refuses_and_fixes_a_converted_model(order):
     assert python(OPACUS.format(*order)).stdout.splitlines() == ["False GroupNorm True"] * 3
