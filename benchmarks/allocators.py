@@ -44,7 +44,9 @@ def main() -> None:
         print(f"| {title} | ms | Against PyTorch | PyTorch with huge pages | bnorm unaided |")
         print("|---|--:|--:|--:|--:|")
         for case, seconds, *ratios in zip(cases, usual, *columns, strict=True):
-            print(f"| {case} | {seconds['bnorm'] * 1e3:.3g} |", *(f"{r:.2f}x |" for r in ratios))
+            harness.row(
+                case, harness.milliseconds(seconds["bnorm"]), *(f"{r:.2f}x" for r in ratios)
+            )
         for label, summary in ("Geometric mean", statistics.geometric_mean), ("Worst case", min):
             print(
                 f"| {label} | |", *(f"{summary(column):.2f}x |" for column in columns), flush=True

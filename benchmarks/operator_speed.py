@@ -76,7 +76,8 @@ def table(group: dict[str, Any]) -> str:
     ]
     for row in rows:
         times = [
-            f"{row['seconds'][name] * 1e3:.3g}" if name in row["seconds"] else "" for name in names
+            harness.milliseconds(row["seconds"][name]) if name in row["seconds"] else ""
+            for name in names
         ]
         of_floor = f"{row['of_floor']:.0%}" if row["of_floor"] else ""
         lines.append([row["case"], *times, f"{row['speedup']:.2f}x", of_floor])

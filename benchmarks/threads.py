@@ -39,7 +39,7 @@ def main() -> None:
             alone = alone or seconds
             speedup = harness.speedup(taken["PyTorch"], taken["bnorm"])
             ratios = (f"{ratio:.2f}x" for ratio in (alone / seconds, speedup))
-            harness.row(case, threads, f"{seconds * 1e3:.3g}", *ratios)
+            harness.row(case, threads, harness.milliseconds(seconds), *ratios)
 
 
 if __name__ == "__main__":

@@ -137,5 +137,5 @@ if __name__ == "__main__":
         seconds = measure(case, rounds)
         ours, eager = seconds["bnorm"], min(t for name, t in seconds.items() if "eager" in name)
         ratios = eager / ours, seconds["compiled"] / ours, ours / seconds["plain"]
-        cells = case.title, "x".join(map(str, case.shape)), f"{ours * 1e3:.3g}"
+        cells = case.title, "x".join(map(str, case.shape)), harness.milliseconds(ours)
         print("|", " | ".join([*cells, *(f"{ratio:.2f}x" for ratio in ratios)]), "|", flush=True)
