@@ -48,9 +48,7 @@ def main() -> None:
                 case, harness.milliseconds(seconds["bnorm"]), *(f"{r:.2f}x" for r in ratios)
             )
         for label, summary in ("Geometric mean", statistics.geometric_mean), ("Worst case", min):
-            print(
-                f"| {label} | |", *(f"{summary(column):.2f}x |" for column in columns), flush=True
-            )
+            harness.row(label, "", *(f"{summary(column):.2f}x" for column in columns))
         print()
 
 

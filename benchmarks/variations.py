@@ -138,4 +138,4 @@ if __name__ == "__main__":
         ours, eager = seconds["bnorm"], min(t for name, t in seconds.items() if "eager" in name)
         ratios = eager / ours, seconds["compiled"] / ours, ours / seconds["plain"]
         cells = case.title, "x".join(map(str, case.shape)), harness.milliseconds(ours)
-        print("|", " | ".join([*cells, *(f"{ratio:.2f}x" for ratio in ratios)]), "|", flush=True)
+        harness.row(*cells, *(f"{ratio:.2f}x" for ratio in ratios))
